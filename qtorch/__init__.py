@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from qtorch.api.training import Run as Run
     from qtorch.api.training import train as train
     from qtorch.errors import UsageError as UsageError
-    from qtorch.functional.exploration import epsilon_greedy as epsilon_greedy
-    from qtorch.functional.targets import best_value as best_value
-    from qtorch.functional.targets import td_target as td_target
     from qtorch.inference.policy import Policy as Policy
+    from qtorch.kernels.exploration import epsilon_greedy as epsilon_greedy
+    from qtorch.kernels.targets import best_value as best_value
+    from qtorch.kernels.targets import td_target as td_target
     from qtorch.mdp.finite_mdp import FiniteMDP as FiniteMDP
     from qtorch.sweeps.runner import sweep as sweep
     from qtorch.training.callbacks import Observer as Observer
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from qtorch.types import Transition as Transition
 
 _PUBLIC = {
-    "functional.exploration": ["epsilon_greedy"],
-    "functional.targets": ["best_value", "td_target"],
+    "kernels.exploration": ["epsilon_greedy"],
+    "kernels.targets": ["best_value", "td_target"],
     "types": ["Agent", "Setup", "Transition"],
     "errors": ["UsageError"],
     "api.evaluating": ["evaluate"],

@@ -3,7 +3,7 @@
 Shapes use the same letters everywhere: L learners, N environments per learner, S states, A actions.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from qtorch.config.schema import Settings
-from qtorch.functional.primitives import Batch, Static, Value, load
-from qtorch.functional.random import RandomStream
-from qtorch.functional.rows import Row, gather_row
+from qtorch.kernels.backends.interface import Backend
+from qtorch.kernels.primitives import Batch, Static, Value, load
+from qtorch.kernels.random import RandomStream
+from qtorch.kernels.rows import Row, gather_row
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.spaces import Actions, Observations
 
@@ -21,7 +22,6 @@ type StateDict = dict[str, Tensor]
 type Metrics = dict[str, Tensor]  # for each TensorBoard tag, a value for each learner, [L]
 type Point = tuple[int, float, float]  # a step, and the learners' mean and standard deviation
 type Curves = dict[str, list[Point]]  # by TensorBoard tag
-type Kernel = Callable[[Any, Batch], None]  # takes a tree of NamedTuples and tensors; see primitives.py
 type QFunction = Callable[[Tensor], Tensor]  # observations [L, N] or [L, N, D] to Q-values [L, N, A]
 
 
@@ -94,37 +94,6 @@ def create_step_buffers(
         masks=masks,
         action_count=action_count,
     )
-
-
-class StepRunner(Protocol):
-    step: Callable[[], None]  # one step, with the least overhead
-
-    def run(self, step_count: int) -> None: ...
-
-
-class KernelStage(Protocol):
-    """A NamedTuple whose `run` is a kernel that loops over `iterate_learners`, whatever N is."""
-
-    def run(self, batch: Batch) -> None: ...
-
-
-type Stage = KernelStage | Callable[[], None]  # a callable runs torch ops for all learners
-
-
-class Backend(Protocol):
-    name: str
-    thread_count: int
-
-    def bind(
-        self, kernel: Kernel, state: Any, shape: tuple[int, int], active: Tensor | None = None
-    ) -> StepRunner:
-        """Bind `kernel` to `state` for `shape` = (L, N). Learners not in `active`, [L, 1], may be skipped."""
-
-    def bind_stages(self, stages: Sequence[Stage], learner_count: int, cost: int = 0) -> Callable[[], None]:
-        """Return a function that runs `stages` in order. cost: their multiplications for one learner."""
-
-    def capture(self, step: Callable[[], None], generator: torch.Generator) -> StepRunner:
-        """Return a runner for a function that always runs the same ops, in place, drawing on `generator`."""
 
 
 @dataclass(frozen=True)
@@ -278,7 +247,7 @@ class EnvSpec:
     """An environment that has been loaded and inspected."""
 
     name: str
-    family: str  # selects the pictures, and the facts in config/environments.toml
+    family: str  # selects the pictures, and the metadata in config/environments.toml
     observations: Observations
     actions: Actions
     time_limit: int | None

@@ -12,11 +12,11 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import qtorch
 from qtorch.agents.registry import get_agent_definition
-from qtorch.backends.eager import EagerBackend
 from qtorch.config.schema import Settings
 from qtorch.envs.loading import load_env
-from qtorch.functional.primitives import Batch
-from qtorch.functional.random import RandomStream
+from qtorch.kernels.backends.eager import EagerBackend
+from qtorch.kernels.primitives import Batch
+from qtorch.kernels.random import RandomStream
 from qtorch.spaces import Observations
 from qtorch.types import EnvRequest, Setup, Transition
 

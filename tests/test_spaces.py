@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qtorch.errors import UsageError
-from qtorch.functional.discretizer import compute_states, create_discretizer
+from qtorch.kernels.discretizer import compute_states, create_discretizer
 from qtorch.networks.preprocessing import ObservationPreprocessor
 from qtorch.spaces import Actions, Observations
 

@@ -16,7 +16,7 @@ class AgentDefinition:
     build: Callable[[Setup], Agent]
     # From `Agent.weights()`, which it may keep without copying. It allocates nothing for training.
     build_q_function: Callable[[Setup, StateDict], QFunction]
-    # Takes the user's overrides on top of the environment's facts. It must return `steps` and `num_envs`.
+    # Takes the user's overrides on top of the environment's metadata. It must return `steps` and `num_envs`.
     get_defaults: Callable[[Overrides, EnvSpec], dict[str, Any]]
     # The learners in one job of a sweep on the CPU, and on a tensor environment.
     get_stack_size: Callable[[Settings, EnvSpec], int]

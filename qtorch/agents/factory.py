@@ -7,9 +7,10 @@ from torch import Tensor
 
 from qtorch.agents.definition import AgentDefinition
 from qtorch.config.schema import Settings
-from qtorch.functional.random import RandomStream, derive_seed
+from qtorch.kernels.backends.interface import Backend
+from qtorch.kernels.random import RandomStream, derive_seed
 from qtorch.spaces import Actions, Observations
-from qtorch.types import Backend, Setup
+from qtorch.types import Setup
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,14 @@ class AgentFactory:
 
     def create_setup(self, gamma: Tensor, backend: Backend, masked: bool = False) -> Setup:
         """gamma: [L, 1], on the agent's device."""
-        dice = RandomStream(derive_seed(self.settings.seed), gamma.device)
+        random_stream = RandomStream(derive_seed(self.settings.seed), gamma.device)
         return Setup(
-            self.settings, self.observations, self.actions.size, gamma, dice, backend, masked, self.network
+            self.settings,
+            self.observations,
+            self.actions.size,
+            gamma,
+            random_stream,
+            backend,
+            masked,
+            self.network,
         )

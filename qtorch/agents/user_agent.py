@@ -12,7 +12,7 @@ from qtorch.config.defaults import MAX_DEFAULT_GYMNASIUM_ENVS, estimate_steps, f
 from qtorch.config.parsing import format_object_name
 from qtorch.config.schema import Overrides, Settings
 from qtorch.errors import UsageError
-from qtorch.functional.random import derive_seed
+from qtorch.kernels.random import derive_seed
 from qtorch.types import Agent, EnvSpec, QFunction, Setup, StateDict, copy_state
 
 _METHODS = ("q_values", "act", "learn", "weights", "state_dict", "load_state_dict")

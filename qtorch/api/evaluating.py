@@ -6,13 +6,13 @@ from typing import Any
 from qtorch.api.loading import load, load_agent_factory, load_weights
 from qtorch.api.offline_runs import evaluate_offline_run
 from qtorch.api.stored_settings import load_stored_env
-from qtorch.backends.selection import limit_torch_threads
 from qtorch.config.schema import parse_settings
 from qtorch.evaluation.exact import ExactEvaluator
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.rollouts import SampledEvaluator
-from qtorch.functional.random import derive_seed
 from qtorch.inference.policy import create_q_function
+from qtorch.kernels.backends.selection import limit_torch_threads
+from qtorch.kernels.random import derive_seed
 from qtorch.reporting.results import describe_optimum, describe_scores
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import PathLike
@@ -69,6 +69,6 @@ def evaluate(
         "env": env_spec.name,
         "learners": learner_count,
         "failures": failures.reasons,
-    } | checkpoint.get_caveat()
+    } | checkpoint.get_warning()
     result["env_args"] = {key: str(value) for key, value in env_spec.arguments.items()}
     return result | describe_optimum(env_spec, exact_evaluator) | describe_scores(metrics, episode_count)

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from qtorch.api.loading import load
-from qtorch.backends.selection import limit_torch_threads
 from qtorch.errors import UsageError
 from qtorch.inference.export_csv import write_policy_csv
 from qtorch.inference.export_onnx import convert_to_onnx
+from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.storage.run_directory import PathLike, report_write_errors, write_atomically
 
 

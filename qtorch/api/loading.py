@@ -7,9 +7,9 @@ import torch
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.registry import get_agent_definition
 from qtorch.api.stored_settings import require_named_code
-from qtorch.backends.selection import require_device
 from qtorch.evaluation.failures import FailureLog
 from qtorch.inference.policy import Policy, create_inference_setup, create_policy
+from qtorch.kernels.backends.selection import require_device
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import PathLike
 from qtorch.training.plan import load_network

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from qtorch.api.stored_settings import merge_stored_settings
-from qtorch.backends.selection import limit_torch_threads
 from qtorch.config.schema import Overrides, Settings
 from qtorch.envs.loading import load_env
 from qtorch.errors import UsageError
-from qtorch.functional.random import derive_seed
 from qtorch.inference.export_csv import list_policy_rows, write_policy_csv
 from qtorch.inference.policy import Policy
+from qtorch.kernels.backends.selection import limit_torch_threads
+from qtorch.kernels.random import derive_seed
 from qtorch.offline.environment import EnvAdapter
 from qtorch.reporting.console import format_table
 from qtorch.reporting.offline_summary import format_offline_summary

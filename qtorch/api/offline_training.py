@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from qtorch.api.offline_runs import evaluate_in_env
-from qtorch.backends.selection import limit_torch_threads
 from qtorch.config.schema import Overrides
 from qtorch.config.toml_file import format_toml
-from qtorch.data.labels import find_similar_labels
-from qtorch.functional.random import derive_seed
 from qtorch.inference.policy import Policy, create_policy
+from qtorch.kernels.backends.selection import limit_torch_threads
+from qtorch.kernels.random import derive_seed
+from qtorch.logs.labels import find_similar_labels
 from qtorch.offline.learning import OfflineOutcome, learn_from_log
 from qtorch.offline.plan import OfflinePlan, create_offline_plan
 from qtorch.reporting.history import summarize_metrics

@@ -9,11 +9,11 @@ from typing import Any
 from qtorch.agents.registry import get_agent_definition
 from qtorch.api.loading import read_current_weights
 from qtorch.api.stored_settings import find_code_settings, is_same_env_name, load_stored_env
-from qtorch.backends.selection import require_device
 from qtorch.config.parsing import is_object_name, is_serializable
 from qtorch.config.schema import Overrides, format_flag
 from qtorch.config.toml_file import read_config
 from qtorch.errors import UsageError
+from qtorch.kernels.backends.selection import require_device
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.migrations import migrate_trainer_state
 from qtorch.storage.run_directory import CONFIG, EXTENSION, RESULT

@@ -14,12 +14,12 @@ from PIL.Image import Image
 from qtorch.api.loading import load, load_agent_factory, load_weights
 from qtorch.api.offline_runs import show_offline_run
 from qtorch.api.stored_settings import load_stored_env
-from qtorch.backends.selection import limit_torch_threads
 from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.global_random import isolate_global_generators
 from qtorch.envs.loading import create_renderable_env
 from qtorch.errors import UsageError
 from qtorch.inference.policy import Policy, create_policy
+from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.reporting.animations import record_greedy_path, render_episode, render_path
 from qtorch.reporting.console import format_scores, format_table
 from qtorch.reporting.history import Frame, ValueHistory, compute_greedy_values
@@ -102,7 +102,7 @@ def _load_run(
         history.load_state_dict(checkpoint.read_history())
     return _StoredRun(
         checkpoint.directory,
-        [f"{settings.agent} on {env_spec.name}, learner {learner}", *format_scores(checkpoint.get_caveat())],
+        [f"{settings.agent} on {env_spec.name}, learner {learner}", *format_scores(checkpoint.get_warning())],
         env_spec,
         merged | overrides | {"env_args": env_spec.arguments, "map": env_spec.map},
         settings,

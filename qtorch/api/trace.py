@@ -10,8 +10,8 @@ from torch import Tensor
 from qtorch.agents.tabular.q_table import format_states
 from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.schema import parse_settings
-from qtorch.functional.discretizer import compute_states
-from qtorch.functional.targets import best_value
+from qtorch.kernels.discretizer import compute_states
+from qtorch.kernels.targets import best_value
 from qtorch.training.callbacks import Observer
 from qtorch.training.collector import Collector
 from qtorch.training.plan import create_plan

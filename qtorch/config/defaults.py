@@ -12,14 +12,14 @@ _ASSUMED_EPISODE_LENGTH = 20  # only to size buffers and schedules for a budget 
 
 
 @cache
-def _load_environment_facts() -> dict[str, Any]:
+def _load_environment_metadata() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("environments.toml").read_text(encoding="utf-8"))
 
 
-def get_environment_facts(family: str, agent: str) -> dict[str, Any]:
+def get_environment_metadata(family: str, agent: str) -> dict[str, Any]:
     """Return the settings that environments.toml has for this environment and agent."""
-    facts = _load_environment_facts().get(family, {})
-    return parse_settings(facts | {"steps": facts.get("steps", {}).get(agent)})
+    metadata = _load_environment_metadata().get(family, {})
+    return parse_settings(metadata | {"steps": metadata.get("steps", {}).get(agent)})
 
 
 def estimate_steps(overrides: Overrides, default_steps: int) -> int:

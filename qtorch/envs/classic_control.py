@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from qtorch.functional.primitives import Value, clamp, cos, sin, to_float, where
-from qtorch.functional.random import sample_uniform
+from qtorch.kernels.primitives import Value, clamp, cos, sin, to_float, where
+from qtorch.kernels.random import sample_uniform
 
 _PI = math.pi
 _MAX_POLE_ANGLE = math.radians(12)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qtorch.envs.tensor_env import TensorEnv
-from qtorch.functional.primitives import Static, Value, gather, to_index
-from qtorch.functional.random import SAMPLE_RANGE, sample_bits, sample_categorical, sample_normal
+from qtorch.kernels.primitives import Static, Value, gather, to_index
+from qtorch.kernels.random import SAMPLE_RANGE, sample_bits, sample_categorical, sample_normal
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.spaces import Actions, Observations
 from qtorch.types import EnvRequest, EnvSpec

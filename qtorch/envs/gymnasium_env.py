@@ -16,7 +16,7 @@ from qtorch.envs.seen_states import STATE_KEY, SeenStates
 from qtorch.envs.workers import WorkerEnv, serialize_constructor
 from qtorch.envs.wrapper_statistics import merge_statistics
 from qtorch.errors import UsageError
-from qtorch.functional.random import derive_seed
+from qtorch.kernels.random import derive_seed
 from qtorch.spaces import Actions, Observations
 from qtorch.types import (
     EnvKernel,

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import Batch, Value, iterate_lanes, load, store, where
-from qtorch.functional.random import advance_counter, create_counters
+from qtorch.kernels.primitives import Batch, Value, iterate_lanes, load, store, where
+from qtorch.kernels.random import advance_counter, create_counters
 from qtorch.spaces import Observations
 from qtorch.types import EnvKernel, EnvRequest, StateDict, StepBuffers, copy_state, create_step_buffers
 

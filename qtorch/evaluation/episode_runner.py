@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.tabular.q_table import TabularQFunction
-from qtorch.backends.selection import create_backend
 from qtorch.config.schema import Settings
-from qtorch.functional.exploration import select_greedy_action
-from qtorch.functional.primitives import (
+from qtorch.kernels.backends.selection import create_backend
+from qtorch.kernels.exploration import select_greedy_action
+from qtorch.kernels.primitives import (
     Batch,
     add_to_learner,
     gather,

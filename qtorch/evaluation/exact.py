@@ -8,8 +8,8 @@ import torch
 
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
-from qtorch.functional.exploration import select_greedy_action
 from qtorch.inference.policy import tabulate_q_function
+from qtorch.kernels.exploration import select_greedy_action
 from qtorch.mdp.policy_evaluation import evaluate_policies
 from qtorch.mdp.solver import Solution, solve_mdp
 from qtorch.types import EnvSpec, Metrics, QFunction

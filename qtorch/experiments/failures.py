@@ -4,7 +4,7 @@ from typing import Any
 
 from qtorch.api.solving import solve
 from qtorch.experiments.findings import Report, draw_policy, get_step_curve, train
-from qtorch.experiments.lessons import TWO_GOALS
+from qtorch.experiments.tutorials import TWO_GOALS
 from qtorch.reporting.console import format_table
 from qtorch.reporting.plots import create_figure, plot_lines
 

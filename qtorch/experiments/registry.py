@@ -15,19 +15,19 @@ class Experiment(NamedTuple):
 
 
 EXPERIMENTS = {
-    "frozen-lake": Experiment("lessons", 50, "the first tutorial: FrozenLake, deterministic and slippery"),
+    "frozen-lake": Experiment("tutorials", 50, "the first tutorial: FrozenLake, deterministic and slippery"),
     "q-iteration": Experiment(
-        "lessons", 100, "Q-iteration on a counted model, stopped early by a noisy evaluation"
+        "tutorials", 100, "Q-iteration on a counted model, stopped early by a noisy evaluation"
     ),
-    "grid": Experiment("lessons", 50, "value propagation on a 4x4 grid with a trap"),
+    "grid": Experiment("tutorials", 50, "value propagation on a 4x4 grid with a trap"),
     "no-decay": Experiment("failures", 50, "failure: epsilon never decays"),
     "alpha": Experiment("failures", 50, "failure: the step size is too high, or too low"),
     "low-gamma": Experiment("failures", 50, "failure: the discount hides the better goal"),
     "too-few-episodes": Experiment("failures", 50, "failure: training stops too soon"),
     "weak-trap": Experiment("failures", 50, "failure: a trap that costs too little is worth the risk"),
-    "two-goals": Experiment("lessons", 20, "which gamma prefers a far, large reward to a near, small one"),
-    "slippery-grid": Experiment("lessons", 20, "how slipping changes the best route"),
-    "table-vs-mlp": Experiment("lessons", 8, "a table and a network on the same lake"),
+    "two-goals": Experiment("tutorials", 20, "which gamma prefers a far, large reward to a near, small one"),
+    "slippery-grid": Experiment("tutorials", 20, "how slipping changes the best route"),
+    "table-vs-mlp": Experiment("tutorials", 8, "a table and a network on the same lake"),
     "gridworld-values": Experiment(
         "textbook", 10, "Sutton and Barto, Figure 3.5: optimal values, solved and learned"
     ),

@@ -12,7 +12,7 @@ from qtorch.api.solving import solve
 from qtorch.config.schema import parse_settings
 from qtorch.envs.maps import MOVES
 from qtorch.experiments.findings import Report, draw_policy, get_episode_curve, train
-from qtorch.functional.random import derive_seed
+from qtorch.kernels.random import derive_seed
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.reporting.console import format_table
 from qtorch.reporting.plots import Line, create_figure, plot_lines

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from qtorch.config import limits
-from qtorch.data.labels import LabelledObservations
 from qtorch.errors import UsageError, require_at_most
-from qtorch.functional.exploration import select_greedy_action
-from qtorch.functional.targets import mask_values
 from qtorch.inference.policy import Policy
+from qtorch.kernels.exploration import select_greedy_action
+from qtorch.kernels.targets import mask_values
+from qtorch.logs.labels import LabelledObservations
 from qtorch.storage.run_directory import replace_atomically, report_write_errors
 
 _ROWS_PER_CHUNK = 2**12

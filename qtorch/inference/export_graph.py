@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.data.labels import LabelledActions, LabelledObservations
 from qtorch.errors import UsageError
-from qtorch.functional.exploration import select_greedy_action
 from qtorch.inference.policy import Policy
+from qtorch.kernels.exploration import select_greedy_action
+from qtorch.logs.labels import LabelledActions, LabelledObservations
 
 
 def _are_integers(labels: Any) -> bool:

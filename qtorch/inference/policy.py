@@ -10,11 +10,11 @@ from torch import Tensor
 
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.tabular.q_table import TabularQFunction
-from qtorch.backends.eager import EagerBackend
 from qtorch.envs.seen_states import SeenStates
 from qtorch.envs.wrapper_statistics import load_statistics
 from qtorch.errors import UsageError
-from qtorch.functional.exploration import select_greedy_action
+from qtorch.kernels.backends.eager import EagerBackend
+from qtorch.kernels.exploration import select_greedy_action
 from qtorch.spaces import Actions, Observations
 from qtorch.types import QFunction, Setup, StateDict
 

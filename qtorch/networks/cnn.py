@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qtorch.errors import UsageError
-from qtorch.functional.random import RandomStream
+from qtorch.kernels.random import RandomStream
 from qtorch.networks.interface import Backward, Inputs
 from qtorch.networks.mlp import MlpArchitecture, backpropagate_relu
 from qtorch.networks.preprocessing import ImageLayout

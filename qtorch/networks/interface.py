@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Size, Tensor
 
-from qtorch.functional.random import RandomStream
+from qtorch.kernels.random import RandomStream
 from qtorch.types import StateDict
 
 # From the gradient of the loss with respect to the outputs, [L, B, A], to that of the parameters, [L, P].

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.functional.random import RandomStream
+from qtorch.kernels.random import RandomStream
 from qtorch.networks.interface import Backward, Inputs, OutputLayer
 from qtorch.types import StateDict
 

@@ -6,8 +6,8 @@ width is a multiple of VECTOR_WIDTH. Each tensor is a flat buffer; the comments 
 
 from typing import Any, NamedTuple
 
-from qtorch.functional.primitives import Batch, clear_row, iterate_learners, minimum, sqrt, to_float
-from qtorch.functional.simd import (
+from qtorch.kernels.primitives import Batch, clear_row, iterate_learners, minimum, sqrt, to_float
+from qtorch.kernels.simd import (
     VECTOR_WIDTH,
     Vector,
     fill_vector,

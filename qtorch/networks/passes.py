@@ -5,11 +5,12 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from qtorch.functional.simd import VECTOR_WIDTH
+from qtorch.kernels.backends.interface import Backend, Stage
+from qtorch.kernels.simd import VECTOR_WIDTH
 from qtorch.networks.interface import Architecture, Backward, Inputs
 from qtorch.networks.mlp import MlpArchitecture
 from qtorch.networks.mlp_kernels import SCRATCH_MATRIX_COUNT, BackwardPass, ForwardPass
-from qtorch.types import Backend, Stage, StateDict
+from qtorch.types import StateDict
 
 # Beyond these sizes torch's overhead is negligible, and its matrix products use the cache better.
 _MAX_WIDTH = 256

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     clamp,

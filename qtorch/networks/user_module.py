@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from qtorch.errors import UsageError
-from qtorch.functional.random import RandomStream
+from qtorch.kernels.random import RandomStream
 from qtorch.networks.interface import Backward, Inputs, OutputLayer
 from qtorch.types import StateDict
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from qtorch.agents.tabular.counted_model import CountedModel, Dynamics
-from qtorch.data.dataset import Dataset
-from qtorch.data.table import factorize
-from qtorch.functional.discretizer import Discretizer, StateIndexer, compute_states
+from qtorch.kernels.discretizer import Discretizer, StateIndexer, compute_states
+from qtorch.logs.dataset import Dataset
+from qtorch.logs.table import factorize
 
 _PRIOR_SAMPLE_COUNT = 2  # the weight of the pooled variance in each pair's own
 

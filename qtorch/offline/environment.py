@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from qtorch.config.schema import Settings
-from qtorch.data.labels import LabelIndex, LabelledActions, LabelledObservations
 from qtorch.errors import UsageError
 from qtorch.evaluation.exact import ExactEvaluator
 from qtorch.evaluation.rollouts import SampledEvaluator
-from qtorch.functional.targets import mask_values
 from qtorch.inference.policy import Policy
+from qtorch.kernels.targets import mask_values
+from qtorch.logs.labels import LabelIndex, LabelledActions, LabelledObservations
 from qtorch.types import EnvSpec, Metrics
 
 _EXCLUDED_VALUE = -3e38  # finite, so that an environment's own masks still take precedence

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qtorch.data.dataset import Dataset
-from qtorch.functional.random import derive_seed
+from qtorch.kernels.random import derive_seed
+from qtorch.logs.dataset import Dataset
 
 NORMAL_QUANTILE = 1.96  # of a two-sided 95% interval
 MIN_TRANSITION_COUNT = 50  # for any estimate

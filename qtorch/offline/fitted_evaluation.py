@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.factory import AgentFactory
-from qtorch.data.dataset import Dataset
-from qtorch.functional.exploration import select_greedy_action
-from qtorch.functional.random import derive_seed
 from qtorch.inference.policy import tabulate_q_function
+from qtorch.kernels.exploration import select_greedy_action
+from qtorch.kernels.random import derive_seed
+from qtorch.logs.dataset import Dataset
 from qtorch.offline.estimates import Estimate, Interval, find_episodes
 from qtorch.offline.fitting import Transitions, UpdateCallback, fit_network, select_transitions
 from qtorch.offline.plan import compute_effective_horizon

@@ -11,13 +11,13 @@ from torch import Tensor
 from qtorch.agents.deep.learner import DqnLearner
 from qtorch.agents.deep.normalization import invert_scale
 from qtorch.agents.deep.q_function import NetworkQFunction
+from qtorch.agents.deep.replay_kernels import TransitionBatch
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.tabular.table_agent import TableAgent
-from qtorch.backends.selection import create_backend
 from qtorch.config.schema import Settings
-from qtorch.data.dataset import Dataset
-from qtorch.data.replay_kernels import TransitionBatch
 from qtorch.inference.policy import create_inference_setup
+from qtorch.kernels.backends.selection import create_backend
+from qtorch.logs.dataset import Dataset
 from qtorch.offline.pessimism import PessimisticModel
 from qtorch.spaces import Observations
 from qtorch.types import Setup, Transition

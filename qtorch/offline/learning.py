@@ -10,8 +10,8 @@ from torch import Tensor
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.agents.tabular.q_table import create_indexer
 from qtorch.errors import TrainingError
-from qtorch.functional.exploration import select_greedy_action
 from qtorch.inference.policy import create_inference_setup, tabulate_q_function
+from qtorch.kernels.exploration import select_greedy_action
 from qtorch.offline import fitted_evaluation
 from qtorch.offline.counts import Counts, FiniteLog
 from qtorch.offline.estimates import MIN_TRANSITION_COUNT, Estimate, assign_groups

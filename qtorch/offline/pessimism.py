@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.tabular.counted_model import Dynamics, run_sweeps
-from qtorch.backends.selection import create_backend
 from qtorch.config.schema import Settings
-from qtorch.functional.targets import best_value
+from qtorch.kernels.backends.selection import create_backend
+from qtorch.kernels.targets import best_value
 from qtorch.offline.counts import Counts
 from qtorch.offline.plan import compute_effective_horizon
 from qtorch.offline.shrinkage import shrink_values

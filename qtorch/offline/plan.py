@@ -5,11 +5,11 @@ from typing import Any
 
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.registry import get_agent_definition
-from qtorch.backends.selection import require_device
 from qtorch.config.schema import FIELDS, Overrides, Settings, format_flag
-from qtorch.data.dataset import Dataset, load_dataset
 from qtorch.envs.loading import load_env
 from qtorch.errors import UsageError
+from qtorch.kernels.backends.selection import require_device
+from qtorch.logs.dataset import Dataset, load_dataset
 from qtorch.offline.environment import EnvAdapter
 from qtorch.training.plan import describe_env, load_network, name_objects
 from qtorch.types import EnvSpec

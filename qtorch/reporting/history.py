@@ -9,10 +9,10 @@ from torch import Tensor
 
 from qtorch.config import limits
 from qtorch.config.schema import Settings
-from qtorch.functional.discretizer import Discretizer, StateIndexer
-from qtorch.functional.exploration import select_greedy_action
-from qtorch.functional.targets import mask_values
 from qtorch.inference.policy import Policy
+from qtorch.kernels.discretizer import Discretizer, StateIndexer
+from qtorch.kernels.exploration import select_greedy_action
+from qtorch.kernels.targets import mask_values
 from qtorch.reporting.layouts import StateLayout, create_layout
 from qtorch.types import EnvSpec, Metrics, Point, StateDict
 

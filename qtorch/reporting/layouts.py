@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qtorch.config import limits
 from qtorch.config.schema import Settings
-from qtorch.functional.discretizer import Discretizer, StateIndexer, compute_states, create_discretizer
+from qtorch.kernels.discretizer import Discretizer, StateIndexer, compute_states, create_discretizer
 from qtorch.spaces import Observations
 from qtorch.types import EnvSpec
 

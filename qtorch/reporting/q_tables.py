@@ -14,9 +14,9 @@ from torch import Tensor
 from qtorch.agents.tabular.q_table import TabularQFunction, count_states, format_states, get_bins
 from qtorch.config import limits
 from qtorch.config.schema import Settings
-from qtorch.functional.discretizer import create_discretizer
-from qtorch.functional.targets import mask_values
 from qtorch.inference.policy import Policy
+from qtorch.kernels.discretizer import create_discretizer
+from qtorch.kernels.targets import mask_values
 from qtorch.reporting.console import format_table
 from qtorch.reporting.history import find_unlearned_states
 from qtorch.storage.run_directory import replace_atomically

@@ -5,8 +5,8 @@ from pathlib import Path
 from torch import Tensor
 
 from qtorch.config.toml_file import parse_toml
-from qtorch.data.labels import restore_spaces
 from qtorch.errors import UsageError
+from qtorch.logs.labels import restore_spaces
 from qtorch.storage.migrations import check_format_1, migrate_settings
 from qtorch.storage.run_directory import CHECKPOINT, SWEEP, PathLike
 from qtorch.storage.tensor_file import TensorFile
@@ -75,7 +75,7 @@ class Checkpoint(TensorFile):
     def read_wrapper_state(self, learner: int | None) -> StateDict:
         return select_wrapper_state(self.read_tensors("run.wrappers."), learner)
 
-    def get_caveat(self) -> dict[str, str]:
+    def get_warning(self) -> dict[str, str]:
         """Return the entry that a report on an unfinished run must include."""
         return (
             {}

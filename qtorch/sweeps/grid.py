@@ -11,7 +11,7 @@ from qtorch.config import limits
 from qtorch.config.schema import FIELDS, PER_LEARNER, Settings, apply_overrides
 from qtorch.envs.loading import load_env
 from qtorch.errors import UsageError, require_at_most
-from qtorch.functional.random import derive_seed
+from qtorch.kernels.random import derive_seed
 from qtorch.sweeps.axes import ENV_PREFIX, Axes, format_assignments
 from qtorch.training.plan import Plan, create_plan
 from qtorch.types import EnvSpec

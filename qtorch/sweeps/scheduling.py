@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from qtorch.agents.tabular.q_table import build_tabular_q_function
-from qtorch.backends.selection import count_threads
+from qtorch.kernels.backends.selection import count_threads
 from qtorch.training.plan import Plan
 
 # Orders of magnitude on a current CPU, in seconds.

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from qtorch.backends.selection import create_backend, create_training_backend
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
-from qtorch.functional.discretizer import Discretizer, StateIndexer
-from qtorch.functional.primitives import Batch
-from qtorch.functional.random import derive_seed
+from qtorch.kernels.backends.interface import Backend
+from qtorch.kernels.backends.selection import create_backend, create_training_backend
+from qtorch.kernels.discretizer import Discretizer, StateIndexer
+from qtorch.kernels.primitives import Batch
+from qtorch.kernels.random import derive_seed
 from qtorch.training.callbacks import Observer
 from qtorch.training.episode_statistics import EpisodeStatistics, StatisticsKernel
 from qtorch.training.plan import Plan
@@ -18,7 +19,6 @@ from qtorch.training.schedules import Schedule, ScheduleKernel, expand_setting
 from qtorch.training.visit_counter import VisitCounter, create_visit_counter
 from qtorch.types import (
     AgentKernel,
-    Backend,
     EnvKernel,
     EpisodicAgent,
     KernelAgent,

@@ -9,15 +9,15 @@ import torch
 from qtorch.agents.definition import AgentDefinition
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.registry import AGENTS, get_agent_definition
-from qtorch.backends.selection import require_device
 from qtorch.config import limits
-from qtorch.config.defaults import get_environment_facts
+from qtorch.config.defaults import get_environment_metadata
 from qtorch.config.parsing import format_object_name, is_object_name, is_serializable
 from qtorch.config.schema import EPISODE_CAP, Overrides, Settings, format_flag
 from qtorch.envs.gymnasium_env import index_seen_states
 from qtorch.envs.loading import load_env
 from qtorch.envs.sources import import_object
 from qtorch.errors import UsageError, require_at_most
+from qtorch.kernels.backends.selection import require_device
 from qtorch.types import EnvSpec
 
 
@@ -105,16 +105,16 @@ def _check_combination(overrides: Overrides, definition: AgentDefinition) -> Non
 
 
 def _add_defaults(overrides: Overrides, definition: AgentDefinition, env_spec: EnvSpec) -> dict[str, Any]:
-    facts = _select(get_environment_facts(env_spec.family, definition.name), definition.setting_names)
+    metadata = _select(get_environment_metadata(env_spec.family, definition.name), definition.setting_names)
     if env_spec.uses_gymnasium or "episodes" in overrides:  # the listed budgets assume cheap steps
-        facts.pop("steps", None)
+        metadata.pop("steps", None)
     if env_spec.distance > 100:  # the discount must reach the goal
-        facts["gamma"] = round(1 - 1 / env_spec.distance, 7)
-    facts["max_episode_steps"] = env_spec.time_limit or (EPISODE_CAP if "episodes" in overrides else None)
+        metadata["gamma"] = round(1 - 1 / env_spec.distance, 7)
+    metadata["max_episode_steps"] = env_spec.time_limit or (EPISODE_CAP if "episodes" in overrides else None)
     values = (
         _get_evaluation_defaults(overrides, env_spec)
-        | definition.get_defaults(facts | dict(overrides), env_spec)
-        | facts
+        | definition.get_defaults(metadata | dict(overrides), env_spec)
+        | metadata
     )
     if "episodes" in overrides:
         values |= {"steps": None, "num_envs": 1}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qtorch.config.schema import Settings
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     add_to_learner,
     get_accumulator_dtype,

@@ -8,14 +8,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from qtorch.backends.selection import limit_torch_threads
 from qtorch.config.schema import Settings
 from qtorch.evaluation.exact import ExactEvaluator
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.rollouts import SampledEvaluator
-from qtorch.functional.discretizer import Discretizer, StateIndexer
-from qtorch.functional.random import derive_seed
 from qtorch.inference.policy import Policy, create_policy
+from qtorch.kernels.backends.selection import limit_torch_threads
+from qtorch.kernels.discretizer import Discretizer, StateIndexer
+from qtorch.kernels.random import derive_seed
 from qtorch.training.best_weights import BestWeights
 from qtorch.training.blocks import ChunkSizer, get_block_end, is_evaluation_due, is_log_due
 from qtorch.training.callbacks import Observer, Snapshot

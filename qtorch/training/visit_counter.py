@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.functional.discretizer import Discretizer, StateIndexer
-from qtorch.functional.primitives import Batch, gather, iterate_first_learner, scatter_add, to_index
+from qtorch.kernels.discretizer import Discretizer, StateIndexer
+from qtorch.kernels.primitives import Batch, gather, iterate_first_learner, scatter_add, to_index
 from qtorch.types import EnvSpec, StateDict, StepBuffers
 
 

@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
 
-from qtorch.functional.exploration import (
+from qtorch.kernels.exploration import (
     compute_boltzmann_value,
     compute_epsilon_greedy_value,
     epsilon_greedy,
     sample_boltzmann_action,
     select_greedy_action,
 )
-from qtorch.functional.targets import best_value, td_target
+from qtorch.kernels.targets import best_value, td_target
 
 
 def get_frequencies(q, epsilon, mask=None):

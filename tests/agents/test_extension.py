@@ -11,7 +11,7 @@ from qtorch.agents import registry
 from qtorch.agents.tabular import rules
 from qtorch.agents.tabular.definitions import TABLE
 from qtorch.agents.tabular.table_agent import TableAgent
-from qtorch.functional.rows import reduce_sum
+from qtorch.kernels.rows import reduce_sum
 
 # State 0 leads to state 1, whose two actions terminate with rewards 2 and 6.
 MDP = qtorch.FiniteMDP([[[1], [1]]] * 2, 1, [[[0], [0]], [[2], [6]]], [[[0], [0]], [[1], [1]]])

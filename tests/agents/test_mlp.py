@@ -14,7 +14,7 @@ from torch.nn import functional
 import qtorch
 from qtorch.agents.deep import dqn
 from qtorch.agents.deep.learner import DqnLearner
-from qtorch.data.replay_kernels import TransitionBatch
+from qtorch.agents.deep.replay_kernels import TransitionBatch
 from qtorch.training.plan import create_plan
 
 QUICK = {"agent": "mlp", "evals": 1, "final_episodes": 1}

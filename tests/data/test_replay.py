@@ -4,8 +4,8 @@ import torch
 from builders import CPU, make_agent, make_transition
 from gymnasium import spaces
 
-from qtorch.data.priorities import PrioritySampler
-from qtorch.functional.primitives import Batch
+from qtorch.agents.deep.priorities import PrioritySampler
+from qtorch.kernels.primitives import Batch
 from qtorch.types import StepBuffers, Transition
 
 GREEDY = torch.tensor([[False]])

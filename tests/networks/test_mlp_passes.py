@@ -7,9 +7,9 @@ from torch import nn
 from torch.nn import functional
 
 from qtorch.agents.deep.optimizer import create_adam
-from qtorch.backends.eager import EagerBackend
-from qtorch.backends.fused import FusedBackend
-from qtorch.functional.random import RandomStream
+from qtorch.kernels.backends.eager import EagerBackend
+from qtorch.kernels.backends.fused import FusedBackend
+from qtorch.kernels.random import RandomStream
 from qtorch.networks.cnn import CnnArchitecture
 from qtorch.networks.interface import Inputs
 from qtorch.networks.mlp import MlpArchitecture

@@ -8,7 +8,7 @@ from torch import nn
 
 import qtorch
 from qtorch.errors import UsageError
-from qtorch.functional.random import RandomStream
+from qtorch.kernels.random import RandomStream
 from qtorch.networks.interface import OutputLayer
 from qtorch.networks.user_module import ModuleArchitecture
 

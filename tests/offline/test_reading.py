@@ -10,7 +10,7 @@ import pytest
 
 from qtorch import UsageError
 from qtorch.config.schema import parse_settings
-from qtorch.data.dataset import load_dataset
+from qtorch.logs.dataset import load_dataset
 
 HEADER = "state,action,reward,next_state,terminated\n"
 CLEAN = HEADER + "low,order,-1.5,high,false\nhigh,wait,1250.25,low,false\nhigh,sell,2,,true\n"

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from qtorch.agents.deep.dqn import DqnAgent
 from qtorch.agents.deep.migration import migrate_state, migrate_weights
 from qtorch.agents.deep.q_function import build_q_function
+from qtorch.agents.deep.replay_buffer import count_transition_bytes
 from qtorch.agents.definition import AgentDefinition
 from qtorch.config.defaults import MAX_DEFAULT_GYMNASIUM_ENVS, estimate_steps, fit_env_count
 from qtorch.config.network_settings import NetworkSettings
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings, format_flag
-from qtorch.data.replay_buffer import count_transition_bytes
 from qtorch.errors import UsageError
 from qtorch.networks.cnn import choose_channels
 from qtorch.networks.preprocessing import detect_image

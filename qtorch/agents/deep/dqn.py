@@ -12,13 +12,13 @@ from qtorch.agents.deep.learner import DqnLearner
 from qtorch.agents.deep.loss import Outputs
 from qtorch.agents.deep.normalization import invert_scale
 from qtorch.agents.deep.outdated_actions import OutdatedActionStage
-from qtorch.data.priorities import PrioritySampler
-from qtorch.data.replay_buffer import ReplayBuffer
+from qtorch.agents.deep.priorities import PrioritySampler
+from qtorch.agents.deep.replay_buffer import ReplayBuffer
+from qtorch.kernels.backends.interface import Stage
 from qtorch.types import (
     BoundSteps,
     Rates,
     Setup,
-    Stage,
     StateDict,
     StepBuffers,
     Transition,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.deep.loss import Outputs
-from qtorch.functional.exploration import sample_candidate_action
-from qtorch.functional.primitives import (
+from qtorch.kernels.exploration import sample_candidate_action
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     add_to_learner,
@@ -22,9 +22,9 @@ from qtorch.functional.primitives import (
     to_index,
     where,
 )
-from qtorch.functional.random import advance_counter, create_counters, derive_seed, sample_uniform
-from qtorch.functional.rows import gather_row, get_action_value
-from qtorch.functional.targets import best_value
+from qtorch.kernels.random import advance_counter, create_counters, derive_seed, sample_uniform
+from qtorch.kernels.rows import gather_row, get_action_value
+from qtorch.kernels.targets import best_value
 from qtorch.types import Setup, StateDict
 
 _MAX_DURATION = 32

@@ -10,15 +10,16 @@ from qtorch.agents.deep.loss import LossStage, Outputs, TargetStage, view_output
 from qtorch.agents.deep.normalization import NormalizationStage, TargetMoments
 from qtorch.agents.deep.optimizer import create_adam
 from qtorch.agents.deep.q_function import NetworkQFunction, create_components
+from qtorch.agents.deep.replay_kernels import TransitionBatch
 from qtorch.config import limits
 from qtorch.config.schema import Settings
-from qtorch.data.replay_kernels import TransitionBatch
 from qtorch.errors import require_at_most
-from qtorch.functional.primitives import get_accumulator_dtype
+from qtorch.kernels.backends.interface import Stage
+from qtorch.kernels.primitives import get_accumulator_dtype
 from qtorch.networks.interface import Architecture
 from qtorch.networks.passes import NetworkPasses
 from qtorch.networks.user_module import ModuleArchitecture
-from qtorch.types import Setup, Stage, StateDict, copy_state, prefix_keys
+from qtorch.types import Setup, StateDict, copy_state, prefix_keys
 
 _MAX_UNCAPPED_STATES = 64  # so few are fitted independently, and a cap would only bias their values
 _MAX_BOUND_BATCH_SIZE = 128  # larger calls of `compute_q_values` gain nothing from stages

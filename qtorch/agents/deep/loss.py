@@ -5,8 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qtorch.agents.deep.normalization import invert_scale
-from qtorch.functional.exploration import select_greedy_action
-from qtorch.functional.primitives import (
+from qtorch.kernels.exploration import select_greedy_action
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     clear_row,
@@ -19,7 +19,7 @@ from qtorch.functional.primitives import (
     store,
     where,
 )
-from qtorch.functional.rows import Row, gather_row, get_action_value
+from qtorch.kernels.rows import Row, gather_row, get_action_value
 
 
 class Outputs(NamedTuple):

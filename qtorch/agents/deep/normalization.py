@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     add_to_learner,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import Batch, iterate_learners, iterate_row, load, sqrt, store, where
-from qtorch.functional.simd import compute_row_norm
+from qtorch.kernels.primitives import Batch, iterate_learners, iterate_row, load, sqrt, store, where
+from qtorch.kernels.simd import compute_row_norm
 
 FIRST_BETA, SECOND_BETA = 0.9, 0.999
 _EPSILON = 1e-8

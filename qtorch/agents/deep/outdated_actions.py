@@ -11,8 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qtorch.agents.deep.loss import Outputs
-from qtorch.data.replay_kernels import Ring
-from qtorch.functional.primitives import (
+from qtorch.agents.deep.replay_kernels import Ring
+from qtorch.kernels.primitives import (
     Batch,
     add_to_learner,
     clear_row,
@@ -23,8 +23,8 @@ from qtorch.functional.primitives import (
     scatter,
     where,
 )
-from qtorch.functional.rows import gather_row, get_action_value
-from qtorch.functional.targets import best_value
+from qtorch.kernels.rows import gather_row, get_action_value
+from qtorch.kernels.targets import best_value
 
 
 class OutdatedActionStage(NamedTuple):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qtorch.errors import UsageError
-from qtorch.functional.random import derive_seed
+from qtorch.kernels.random import derive_seed
 from qtorch.networks.cnn import CnnArchitecture
 from qtorch.networks.interface import Architecture
 from qtorch.networks.mlp import MlpArchitecture

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from qtorch.agents.tabular.exploration import Choice, ExplorationPolicy
 from qtorch.agents.tabular.q_table import TabularQFunction
-from qtorch.functional.primitives import Batch, Value, get_learner, iterate_lanes, load, store
-from qtorch.functional.random import advance_counter, sample_uniform
-from qtorch.functional.rows import Row
+from qtorch.kernels.primitives import Batch, Value, get_learner, iterate_lanes, load, store
+from qtorch.kernels.random import advance_counter, sample_uniform
+from qtorch.kernels.rows import Row
 from qtorch.types import Rates, StepBuffers
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import Value, get_accumulator_dtype, load, store, to_double
+from qtorch.kernels.primitives import Value, get_accumulator_dtype, load, store, to_double
 from qtorch.types import Setup, StateDict
 
 _GAIN = 0.2

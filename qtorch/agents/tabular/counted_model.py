@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import (
+from qtorch.kernels.backends.interface import Backend
+from qtorch.kernels.primitives import (
     Batch,
     Static,
     gather,
@@ -20,9 +21,9 @@ from qtorch.functional.primitives import (
     scatter_add,
     store,
 )
-from qtorch.functional.rows import gather_row
-from qtorch.functional.targets import best_value
-from qtorch.types import Backend, StateDict
+from qtorch.kernels.rows import gather_row
+from qtorch.kernels.targets import best_value
+from qtorch.types import StateDict
 
 
 class Dynamics(NamedTuple):

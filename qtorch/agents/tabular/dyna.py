@@ -12,7 +12,7 @@ from torch import Tensor
 from qtorch.agents.tabular.behavior import BehaviorPolicy, Sample
 from qtorch.config import limits
 from qtorch.errors import require_at_most
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     Static,
     Value,
@@ -27,8 +27,8 @@ from qtorch.functional.primitives import (
     store,
     where,
 )
-from qtorch.functional.random import sample_integer
-from qtorch.functional.rows import gather_row
+from qtorch.kernels.random import sample_integer
+from qtorch.kernels.rows import gather_row
 from qtorch.types import Rates, Setup, StateDict, StepBuffers, copy_state
 
 MAX_LOG_CAPACITY = 2**18

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.tabular.q_table import QTable, create_table
-from qtorch.functional.exploration import (
+from qtorch.kernels.exploration import (
     compute_boltzmann_value,
     compute_epsilon_greedy_value,
     compute_value_spread,
     epsilon_greedy,
     sample_boltzmann_action,
 )
-from qtorch.functional.primitives import Value, load, sqrt, store, to_double, to_float, where
-from qtorch.functional.rows import Row, select_row
+from qtorch.kernels.primitives import Value, load, sqrt, store, to_double, to_float, where
+from qtorch.kernels.rows import Row, select_row
 from qtorch.types import Setup
 
 NOVELTY_DISCOUNT = 0.99

@@ -8,8 +8,8 @@ from torch import Tensor
 from qtorch.agents.tabular.behavior import BehaviorPolicy
 from qtorch.agents.tabular.exploration import CountExploration, create_exploration
 from qtorch.agents.tabular.q_table import TabularQFunction
-from qtorch.functional.primitives import Batch
-from qtorch.functional.random import create_counters, derive_seed
+from qtorch.kernels.primitives import Batch
+from qtorch.kernels.random import create_counters, derive_seed
 from qtorch.types import AgentKernel, Rates, Setup, StateDict, StepBuffers, Transition
 
 

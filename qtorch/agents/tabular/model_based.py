@@ -16,7 +16,7 @@ from qtorch.agents.tabular.kernel_agent import TabularAgent
 from qtorch.agents.tabular.q_table import QTable, TabularQFunction, create_indexer, create_table
 from qtorch.config import limits
 from qtorch.errors import require_at_most
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     gather,
@@ -27,8 +27,8 @@ from qtorch.functional.primitives import (
     store,
     where,
 )
-from qtorch.functional.random import advance_counter, sample_uniform
-from qtorch.functional.targets import best_value, td_target
+from qtorch.kernels.random import advance_counter, sample_uniform
+from qtorch.kernels.targets import best_value, td_target
 from qtorch.types import Rates, Setup, StateDict, StepBuffers, copy_state, prefix_keys, select_prefix
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qtorch.agents.tabular.behavior import Sample
 from qtorch.agents.tabular.exploration import NOVELTY_DISCOUNT, CountExploration, compute_novelty_bonus
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     gather,
@@ -14,8 +14,8 @@ from qtorch.functional.primitives import (
     to_float,
     where,
 )
-from qtorch.functional.targets import best_value
-from qtorch.functional.updates import PendingUpdates, apply_td_updates
+from qtorch.kernels.targets import best_value
+from qtorch.kernels.updates import PendingUpdates, apply_td_updates
 
 
 class NoveltyLearner(NamedTuple):

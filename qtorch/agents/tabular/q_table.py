@@ -10,9 +10,9 @@ from torch import Tensor
 from qtorch.config import limits
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError, require_at_most
-from qtorch.functional.discretizer import Discretizer, StateIndexer, compute_states, create_discretizer
-from qtorch.functional.primitives import Static, Value, where
-from qtorch.functional.rows import Row, average_rows, gather_row
+from qtorch.kernels.discretizer import Discretizer, StateIndexer, compute_states, create_discretizer
+from qtorch.kernels.primitives import Static, Value, where
+from qtorch.kernels.rows import Row, average_rows, gather_row
 from qtorch.spaces import Observations
 from qtorch.types import Setup, StateDict
 

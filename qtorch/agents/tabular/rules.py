@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qtorch.errors import UsageError
-from qtorch.functional.exploration import sample_candidate_action
-from qtorch.functional.primitives import Value
-from qtorch.functional.rows import get_action_value
-from qtorch.functional.targets import NextState, best_value
+from qtorch.kernels.exploration import sample_candidate_action
+from qtorch.kernels.primitives import Value
+from qtorch.kernels.rows import get_action_value
+from qtorch.kernels.targets import NextState, best_value
 
 
 class Rule(NamedTuple):

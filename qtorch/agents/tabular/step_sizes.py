@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.tabular.behavior import BehaviorPolicy, Sample
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     gather,
@@ -18,7 +18,7 @@ from qtorch.functional.primitives import (
     to_index,
     where,
 )
-from qtorch.functional.updates import PendingUpdates, apply_td_updates, create_pending_updates
+from qtorch.kernels.updates import PendingUpdates, apply_td_updates, create_pending_updates
 from qtorch.types import Rates, Setup, StateDict, StepBuffers
 
 _MIN_HORIZON = 2.0

@@ -13,7 +13,7 @@ from qtorch.agents.tabular.rules import get_rule
 from qtorch.agents.tabular.step_sizes import create_step_sizes
 from qtorch.agents.tabular.td import TemporalDifferenceKernel
 from qtorch.agents.tabular.traces import create_traces
-from qtorch.functional.updates import create_pending_updates
+from qtorch.kernels.updates import create_pending_updates
 from qtorch.types import Setup, StateDict, copy_state, prefix_keys, select_prefix
 
 

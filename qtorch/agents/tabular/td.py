@@ -14,11 +14,11 @@ from qtorch.agents.tabular.dyna import TransitionLog
 from qtorch.agents.tabular.novelty import NoveltyLearner
 from qtorch.agents.tabular.step_sizes import StepSizes
 from qtorch.agents.tabular.traces import EligibilityTraces
-from qtorch.functional.primitives import Batch, Value, gather, get_learner, iterate_lanes, load, store, where
-from qtorch.functional.random import advance_counter, sample_uniform
-from qtorch.functional.rows import gather_row
-from qtorch.functional.targets import NextState, td_target
-from qtorch.functional.updates import PendingUpdates, apply_td_updates
+from qtorch.kernels.primitives import Batch, Value, gather, get_learner, iterate_lanes, load, store, where
+from qtorch.kernels.random import advance_counter, sample_uniform
+from qtorch.kernels.rows import gather_row
+from qtorch.kernels.targets import NextState, td_target
+from qtorch.kernels.updates import PendingUpdates, apply_td_updates
 from qtorch.types import Rates, StepBuffers
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from qtorch.agents.tabular.step_sizes import StepSizes
 from qtorch.config import limits
 from qtorch.errors import require_at_most
-from qtorch.functional.primitives import Batch, Value, gather, get_learner, iterate_lanes, load, store, where
-from qtorch.functional.rows import Row, get_action_value
-from qtorch.functional.targets import best_value
-from qtorch.functional.updates import PendingUpdates, apply_td_updates, create_pending_updates
+from qtorch.kernels.primitives import Batch, Value, gather, get_learner, iterate_lanes, load, store, where
+from qtorch.kernels.rows import Row, get_action_value
+from qtorch.kernels.targets import best_value
+from qtorch.kernels.updates import PendingUpdates, apply_td_updates, create_pending_updates
 from qtorch.types import Rates, Setup, StateDict, StepBuffers
 
 _NEGLIGIBLE_ELIGIBILITY = 1e-5

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.backends.eager import EagerRunner, chain_calls
-from qtorch.backends.kernel_cache import load_kernel
-from qtorch.backends.signature import split_state
-from qtorch.functional.primitives import Batch, maximum, minimum
-from qtorch.types import Kernel, Stage, StepRunner
+from qtorch.kernels.backends.eager import EagerRunner, chain_calls
+from qtorch.kernels.backends.interface import Kernel, Stage, StepRunner
+from qtorch.kernels.backends.kernel_cache import load_kernel
+from qtorch.kernels.backends.signature import split_state
+from qtorch.kernels.primitives import Batch, maximum, minimum
 
 _TILE_SIZE = 64  # learners that advance together: enough to fill vector units, few enough for the L2 cache
 _MIN_LANE_STEPS_PER_THREAD = 2**16

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from qtorch.data.cells import MAX_CATEGORY_COUNT, convert_to_labels
-from qtorch.data.labels import LabelledObservations
-from qtorch.data.table import Column, factorize
 from qtorch.errors import UsageError
+from qtorch.logs.cells import MAX_CATEGORY_COUNT, convert_to_labels
+from qtorch.logs.labels import LabelledObservations
+from qtorch.logs.table import Column, factorize
 
 _MIN_ROWS_PER_STATE = 2
 _SAMPLE_SIZE = 100_000

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import Value, clamp, gather, to_index
+from qtorch.kernels.primitives import Value, clamp, gather, to_index
 
 
 class StateIndexer(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import Value, scalar_form, sqrt
+from qtorch.kernels.primitives import Value, scalar_form, sqrt
 
 type Vector = Any
 VECTOR_WIDTH = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16  # two registers

@@ -18,7 +18,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from qtorch.backends.signature import Constant, Node, hash_signature
+from qtorch.kernels.backends.signature import Constant, Node, hash_signature
 
 _ENTRY_POINT = "run_kernel"
 _DIGEST_SIZE = 32
@@ -50,7 +50,7 @@ def _describe_toolchain() -> bytes:
 
 
 def _compile_object(function: FunctionType, signature: Node) -> bytes:
-    from qtorch.backends.numba_compiler import translate_kernel
+    from qtorch.kernels.backends.numba_compiler import translate_kernel
 
     machine = _get_target_machine()
     module = translate_kernel(function, signature, _ENTRY_POINT)

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from qtorch.config.parsing import is_object_name
-from qtorch.data.table import MAX_EXACT_INTEGER, Column, Table, create_column
 from qtorch.errors import UsageError
+from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, create_column
 
 _DELIMITERS = (",", ";", "\t", "|")
 _MAX_HEADER_LINE = 100

@@ -9,7 +9,7 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from qtorch.functional import simd
+from qtorch.kernels import simd
 
 _LLVM_FLOAT = ir.FloatType()
 _LLVM_VECTOR = ir.VectorType(_LLVM_FLOAT, simd.VECTOR_WIDTH)

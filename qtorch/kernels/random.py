@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Value,
     cos,
     gather,

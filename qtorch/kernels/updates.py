@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     get_accumulator_dtype,

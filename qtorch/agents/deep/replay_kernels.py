@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qtorch.functional.primitives import (
+from qtorch.kernels.primitives import (
     Batch,
     Value,
     copy_row,
@@ -17,7 +17,7 @@ from qtorch.functional.primitives import (
     store,
     where,
 )
-from qtorch.functional.random import advance_counter, sample_integer
+from qtorch.kernels.random import advance_counter, sample_integer
 from qtorch.types import Transition
 
 

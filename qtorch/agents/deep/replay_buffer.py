@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtorch.agents.deep.replay_kernels import ReadStage, Ring, TransitionBatch, WriteStage
 from qtorch.config import limits
 from qtorch.config.schema import Settings
-from qtorch.data.replay_kernels import ReadStage, Ring, TransitionBatch, WriteStage
 from qtorch.errors import require_at_most
-from qtorch.functional.random import create_counters, derive_seed
+from qtorch.kernels.random import create_counters, derive_seed
 from qtorch.spaces import Observations
 from qtorch.types import Setup, StateDict, StepBuffers, Transition, copy_state
 

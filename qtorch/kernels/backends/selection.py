@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import torch
 
-from qtorch.backends.eager import EagerBackend
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
-from qtorch.types import Backend
+from qtorch.kernels.backends.eager import EagerBackend
+from qtorch.kernels.backends.interface import Backend
 
 # Below this many lane steps, torch.compile takes longer than it saves on a GPU.
 _MIN_COMPILED_GPU_STEPS = 2 * 10**9
@@ -27,7 +27,7 @@ def create_backend(settings: Settings) -> Backend:
     device = torch.device(settings.device)
     if device.type != "cpu" or settings.backend == "eager":
         return EagerBackend(device)
-    from qtorch.backends.fused import FusedBackend
+    from qtorch.kernels.backends.fused import FusedBackend
 
     return FusedBackend(count_threads(settings))
 
@@ -36,7 +36,7 @@ def create_training_backend(settings: Settings, learner_count: int) -> Backend:
     """Return the backend for kernels that run often enough to be worth a CUDA graph or torch.compile."""
     backend, device = create_backend(settings), torch.device(settings.device)
     if device.type == "cuda" and settings.backend == "auto":
-        from qtorch.backends.cuda import CudaBackend
+        from qtorch.kernels.backends.cuda import CudaBackend
 
         is_large = learner_count * (settings.steps or 0) >= _MIN_COMPILED_GPU_STEPS
         return CudaBackend(device, settings.compile or is_large)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import Value, scalar_form, to_double, to_float, where
+from qtorch.kernels.primitives import Value, scalar_form, to_double, to_float, where
 
 type Row = Any
 

@@ -21,9 +21,9 @@ from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, inf
 from numba.core.untyped_passes import IRProcessing
 from numba.extending import lower_builtin, models, register_model
 
-from qtorch.backends.signature import Buffer, Constant, Node, Record, Scalar
-from qtorch.backends.simd_intrinsics import INTRINSICS
-from qtorch.functional.primitives import SCALAR_FORMS
+from qtorch.kernels.backends.signature import Buffer, Constant, Node, Record, Scalar
+from qtorch.kernels.backends.simd_intrinsics import INTRINSICS
+from qtorch.kernels.primitives import SCALAR_FORMS
 
 _INT64 = llvm_ir.IntType(64)
 

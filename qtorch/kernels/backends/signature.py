@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qtorch.functional.primitives import SCALAR_FORMS, Static
+from qtorch.kernels.primitives import SCALAR_FORMS, Static
 
 
 class Buffer(NamedTuple):

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qtorch.config import limits
-from qtorch.data.cells import CellParser, convert_to_labels
-from qtorch.data.column_roles import ColumnRoles, count_known_columns, resolve_column_roles
-from qtorch.data.labels import LabelledActions, LabelledObservations
-from qtorch.data.state_encoding import combine_columns, encode_states, is_continuous
-from qtorch.data.table import Column, MemoryTable, Table, factorize
-from qtorch.data.table_files import open_table
 from qtorch.errors import UsageError
+from qtorch.logs.cells import CellParser, convert_to_labels
+from qtorch.logs.column_roles import ColumnRoles, count_known_columns, resolve_column_roles
+from qtorch.logs.labels import LabelledActions, LabelledObservations
+from qtorch.logs.state_encoding import combine_columns, encode_states, is_continuous
+from qtorch.logs.table import Column, MemoryTable, Table, factorize
+from qtorch.logs.table_files import open_table
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qtorch.errors import UsageError
-from qtorch.functional.primitives import Batch
-from qtorch.types import Kernel, Stage, StepRunner
+from qtorch.kernels.backends.interface import Kernel, Stage, StepRunner
+from qtorch.kernels.primitives import Batch
 
 
 class EagerRunner:

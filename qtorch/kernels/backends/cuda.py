@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtorch.backends.eager import EagerBackend
-from qtorch.types import Kernel, StepRunner
+from qtorch.kernels.backends.eager import EagerBackend
+from qtorch.kernels.backends.interface import Kernel, StepRunner
 
 _WARMUP_STEP_COUNT = 3  # compilation and lazy initialization cannot happen during a capture
 _UNROLLED_STEP_COUNT = 16  # launching a graph takes as long as a small step

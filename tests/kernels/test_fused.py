@@ -12,9 +12,9 @@ import torch
 from builders import ROOT, RecordingObserver, train
 
 import qtorch
-from qtorch.backends import kernel_cache, selection
-from qtorch.backends.fused import FusedBackend
-from qtorch.functional.primitives import iterate_lanes, load, store
+from qtorch.kernels.backends import kernel_cache, selection
+from qtorch.kernels.backends.fused import FusedBackend
+from qtorch.kernels.primitives import iterate_lanes, load, store
 
 
 def create_random_mdp(seed):

@@ -6,8 +6,8 @@ q: [L, N, A]; mask: the allowed actions, [L, N, A], or None for all.
 import math
 from typing import Any, NamedTuple
 
-from qtorch.functional.primitives import Value, where
-from qtorch.functional.rows import Row, map_row, reduce_max
+from qtorch.kernels.primitives import Value, where
+from qtorch.kernels.rows import Row, map_row, reduce_max
 
 _NEGATIVE_INFINITY = -math.inf
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from qtorch.data.labels import compute_label_key, list_distinct_labels, split_vector_text
-from qtorch.data.table import MAX_EXACT_INTEGER, Column, Table, factorize
 from qtorch.errors import UsageError
+from qtorch.logs.labels import compute_label_key, list_distinct_labels, split_vector_text
+from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, factorize
 
 MAX_CATEGORY_COUNT = 64  # a column with more distinct fractions than this is a measurement
 _MAX_MAGNITUDE = 1e30

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from qtorch.functional.primitives import get_accumulator_dtype
+from qtorch.kernels.primitives import get_accumulator_dtype
 from qtorch.types import Setup, StateDict
 
 _PRIORITY_EXPONENT = 0.6

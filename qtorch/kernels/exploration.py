@@ -1,9 +1,9 @@
 """From Q-values to actions. q and mask: [L, N, A]; epsilon: [L, 1]; uniform: in [0, 1), [L, N]."""
 
-from qtorch.functional.primitives import Value, exp, maximum, minimum, to_double, to_float, where
-from qtorch.functional.random import LARGEST_UNIFORM
-from qtorch.functional.rows import Row, map_row, reduce_argmax, reduce_max, reduce_sum, sample_weighted_index
-from qtorch.functional.targets import best_value, mask_values
+from qtorch.kernels.primitives import Value, exp, maximum, minimum, to_double, to_float, where
+from qtorch.kernels.random import LARGEST_UNIFORM
+from qtorch.kernels.rows import Row, map_row, reduce_argmax, reduce_max, reduce_sum, sample_weighted_index
+from qtorch.kernels.targets import best_value, mask_values
 
 
 def select_greedy_action(q: Row, mask: Row = None) -> Value:

@@ -1,1 +1,0 @@
-"""Pure functions that both backends execute: targets, exploration, random numbers and their primitives."""

@@ -1,0 +1,1 @@
+"""Kernels: functions that every backend executes, their primitives, and the backends."""

@@ -1,0 +1,1 @@
+"""Logged transitions: reading files and tables, and encoding their states and actions."""
