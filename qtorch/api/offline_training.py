@@ -16,11 +16,10 @@ from qtorch.config.toml_file import format_toml
 from qtorch.inference.policy import Policy, create_policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.random import derive_seed
-from qtorch.logs.labels import find_similar_labels
-from qtorch.offline.learning import OfflineOutcome, learn_from_log
+from qtorch.offline.learning import LogOutcome, learn_from_log
 from qtorch.offline.plan import OfflinePlan, create_offline_plan
 from qtorch.reporting.history import summarize_metrics
-from qtorch.reporting.offline_summary import format_offline_summary, list_offline_scalars
+from qtorch.reporting.offline_summary import format_offline_summary
 from qtorch.reporting.tensorboard import EventLog
 from qtorch.storage.run_directory import (
     CHECKPOINT,
@@ -37,8 +36,6 @@ from qtorch.storage.run_directory import (
 from qtorch.storage.tensor_file import write_tensors
 from qtorch.training.callbacks import Observer, Snapshot
 from qtorch.types import Curves, Metrics, prefix_keys
-
-_MIN_SUPPORT = 0.8
 
 
 class OfflineTraining(NamedTuple):
@@ -67,9 +64,17 @@ def train_offline(
             stack.callback(_remove_if_empty, path)
             stack.enter_context(lock_directory(path))
             require_empty_directory(path)
-        outcome = learn_from_log(plan, report_progress)
+        outcome = learn_from_log(dataset, plan.factory, report_progress)
         policy = create_policy(plan.factory, outcome.weights, outcome.masks)
-        result = _create_result(plan, outcome, time.perf_counter() - start_time)
+        result = {
+            "finished": True,
+            "agent": settings.agent,
+            "data": dataset.name,
+            "learners": 1,
+            "steps": settings.steps or 0,
+            "train_seconds": time.perf_counter() - start_time,
+            "failures": {},
+        } | outcome.result
         fallback_action = int(np.bincount(dataset.action).argmax())
         metrics: Metrics = {}
         if plan.adapter is not None:
@@ -78,8 +83,6 @@ def train_offline(
                 plan.adapter, policy, settings, episode_count, seed, fallback_action
             )
             result |= scores
-        for tag, value in list_offline_scalars(result).items():
-            metrics[tag] = torch.tensor([value], dtype=torch.float64)
         points = summarize_metrics(result["steps"], metrics) if metrics else {}
         curves = outcome.curves | {tag: [point] for tag, point in points.items()}
         if path is not None:
@@ -96,57 +99,8 @@ def _remove_if_empty(directory: Path) -> None:
             directory.rmdir()
 
 
-def _create_result(plan: OfflinePlan, outcome: OfflineOutcome, seconds: float) -> dict[str, Any]:
-    dataset, starts = plan.dataset, plan.dataset.is_episode_start
-    diagnosis: dict[str, str] = {}
-    result = {
-        "finished": True,
-        "agent": plan.settings.agent,
-        "data": dataset.name,
-        "learners": 1,
-        "rows": len(dataset.action),
-        "episodes": None if starts is None else int(starts.sum()),
-        "state_kind": "finite"
-        if dataset.observations.finite
-        else "binned"
-        if plan.settings.bins
-        else "continuous",
-        "actions": dataset.actions.size,
-        "steps": plan.settings.steps or 0,
-        "train_seconds": seconds,
-        "failures": {},
-        "diagnosis": diagnosis,
-    } | outcome.coverage
-    for labels in (*dataset.observations.labels, dataset.actions.labels):
-        if similar := find_similar_labels(labels or ()):
-            diagnosis["similar-labels"] = (
-                f"The labels {similar[0]!a} and {similar[1]!a} were treated as different. If they mean the "
-                "same, correct the log."
-            )
-    if (estimate := outcome.estimate) is None:
-        return result
-    if estimate.support < _MIN_SUPPORT:
-        diagnosis["low-support"] = (
-            f"The held-out rows support only {estimate.support:.0%} of the policy's steps, so the "
-            "estimate may be wrong by more than its interval. Log more transitions."
-        )
-    if estimate.policy.high < estimate.behavior.low:
-        diagnosis["below-behavior"] = (
-            "The policy's estimate is below the logged behavior's. Check that the state has every column "
-            "that the behavior used, or raise --pessimism to stay closer to it."
-        )
-    return result | {
-        "estimate_of": estimate.quantity,
-        "estimated_value": estimate.policy.value,
-        "estimated_interval": [estimate.policy.low, estimate.policy.high],
-        "behavior_value": estimate.behavior.value,
-        "behavior_interval": [estimate.behavior.low, estimate.behavior.high],
-        "held_out_support": estimate.support,
-    }
-
-
 def _write_run(
-    directory: Path, plan: OfflinePlan, outcome: OfflineOutcome, result: dict[str, Any], curves: Curves,
+    directory: Path, plan: OfflinePlan, outcome: LogOutcome, result: dict[str, Any], curves: Curves,
     metrics: Metrics, fallback_action: int,
 ) -> None:  # fmt: skip
     settings, step = plan.settings, result["steps"]

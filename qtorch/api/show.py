@@ -12,7 +12,6 @@ import torch
 from PIL.Image import Image
 
 from qtorch.api.loading import load, load_agent_factory, load_weights
-from qtorch.api.offline_runs import show_offline_run
 from qtorch.api.stored_settings import load_stored_env
 from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.global_random import isolate_global_generators
@@ -24,6 +23,7 @@ from qtorch.reporting.animations import record_greedy_path, render_episode, rend
 from qtorch.reporting.console import format_scores, format_table
 from qtorch.reporting.history import Frame, ValueHistory, compute_greedy_values
 from qtorch.reporting.layouts import StateLayout
+from qtorch.reporting.offline_show import show_offline_run
 from qtorch.reporting.plots import (
     Line,
     append_image,
@@ -62,7 +62,9 @@ def show(*runs: PathLike, out: PathLike | None = None, **options: Any) -> str:
             policy = load(paths[0], options.get("learner", 0), network=options.get("network"))
             return "\n".join(
                 show_offline_run(
-                    checkpoint, policy, _create_output_directory(checkpoint.directory, directory)
+                    checkpoint.notes["result"],
+                    policy,
+                    _create_output_directory(checkpoint.directory, directory),
                 )
             )
         run = _load_run(checkpoint, **options)

@@ -21,9 +21,9 @@ from qtorch.reporting.progress import show_progress
 
 
 def run_train_command(**flags: Any) -> None:
-    from qtorch.api.offline_runs import format_labelled_policy
     from qtorch.api.stored_settings import format_code_flags
     from qtorch.api.training import train
+    from qtorch.reporting.offline_show import format_labelled_policy
     from qtorch.reporting.progress_observer import ProgressObserver
 
     with show_progress("training") as update:

@@ -20,6 +20,15 @@ from qtorch.kernels.primitives import (
 )
 
 
+def compute_step_size(alpha: Tensor, alpha_end: Tensor, spent_fraction: Tensor) -> Tensor:
+    """Return the scheduled step size. The arguments broadcast together.
+
+    The decay is exponential, or linear if `alpha_end` is 0. If `alpha_end` is NaN, `alpha` is constant.
+    """
+    ratio = (alpha_end / alpha).nan_to_num(1)
+    return alpha * (1 - spent_fraction).where(ratio == 0, ratio**spent_fraction)
+
+
 def compute_merged_step_size(alpha: Value, sample_count: Value) -> Value:
     """Return 1 − (1 − alpha)^sample_count, the combined step of that many updates toward one target."""
     return 1.0 - power(1.0 - to_double(alpha), sample_count)

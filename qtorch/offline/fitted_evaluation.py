@@ -11,9 +11,9 @@ from qtorch.inference.policy import tabulate_q_function
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.random import derive_seed
 from qtorch.logs.dataset import Dataset
+from qtorch.offline.defaults import compute_effective_horizon
 from qtorch.offline.estimates import Estimate, Interval, find_episodes
 from qtorch.offline.fitting import Transitions, UpdateCallback, fit_network, select_transitions
-from qtorch.offline.plan import compute_effective_horizon
 from qtorch.types import QFunction
 
 _REPLICATE_COUNT = 4  # for each of the two policies

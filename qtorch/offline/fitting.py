@@ -17,6 +17,7 @@ from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.schema import Settings
 from qtorch.inference.policy import create_inference_setup
 from qtorch.kernels.backends.selection import create_backend
+from qtorch.kernels.updates import compute_step_size
 from qtorch.logs.dataset import Dataset
 from qtorch.offline.pessimism import PessimisticModel
 from qtorch.spaces import Observations
@@ -91,9 +92,8 @@ def _list_step_sizes(setup: Setup) -> Tensor:
     """Return [steps, L, 1]."""
     settings, count = setup.settings, setup.settings.steps or 0
     progress = torch.arange(count, device=setup.device)[:, None, None].expand(-1, setup.learners, 1) / count
-    if settings.alpha_end == 0:
-        return settings.alpha * (1 - progress)
-    return settings.alpha * ((settings.alpha_end or settings.alpha) / settings.alpha) ** progress
+    alpha_end = torch.nan if settings.alpha_end is None else settings.alpha_end
+    return compute_step_size(progress.new_tensor(settings.alpha), progress.new_tensor(alpha_end), progress)
 
 
 def _create_setup(factory: AgentFactory, learner_count: int = 1) -> Setup:

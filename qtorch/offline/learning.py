@@ -7,40 +7,49 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qtorch.agents.factory import AgentFactory
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.agents.tabular.q_table import create_indexer
+from qtorch.config.schema import Settings
 from qtorch.errors import TrainingError
 from qtorch.inference.policy import create_inference_setup, tabulate_q_function
 from qtorch.kernels.exploration import select_greedy_action
+from qtorch.logs.dataset import Dataset
 from qtorch.offline import fitted_evaluation
 from qtorch.offline.counts import Counts, FiniteLog
 from qtorch.offline.estimates import MIN_TRANSITION_COUNT, Estimate, assign_groups
 from qtorch.offline.fitting import fit_network, fit_table, list_model_transitions, select_transitions
 from qtorch.offline.model_evaluation import estimate_on_model
 from qtorch.offline.pessimism import COARSE_TOLERANCE, FINE_TOLERANCE, find_rare_pairs, solve_pessimistically
-from qtorch.offline.plan import OfflinePlan
+from qtorch.offline.result import create_log_result, list_offline_scalars
 from qtorch.types import Curves, StateDict
 
 _HELD_OUT_PERIOD = 5  # on continuous states, one episode in this many is held out
 _MAX_HELD_OUT_ROWS = 20_000
 
 
-class OfflineOutcome(NamedTuple):
+class LogOutcome(NamedTuple):
     weights: StateDict  # each [1, ...]
     masks: Tensor | None  # [S, A]
+    curves: Curves
+    result: dict[str, Any]  # entries of result.json
+
+
+class _Fit(NamedTuple):
+    weights: StateDict
+    masks: Tensor | None
     coverage: dict[str, Any]
     estimate: Estimate | None
-    curves: Curves
 
 
 class _UpdateLog:
     """Reports the progress of all fits, and keeps the TD errors of the first, which gives the policy."""
 
     def __init__(
-        self, plan: OfflinePlan, total_count: int, on_progress: Callable[[int, float], None]
+        self, settings: Settings, total_count: int, on_progress: Callable[[int, float], None]
     ) -> None:
-        self._step_count, self._total_count = plan.settings.steps or 0, total_count
-        self._interval, self._on_progress = max(1, self._step_count // plan.settings.logs), on_progress
+        self._step_count, self._total_count = settings.steps or 0, total_count
+        self._interval, self._on_progress = max(1, self._step_count // settings.logs), on_progress
         self._count = 0
         self.curves: Curves = {}
 
@@ -54,18 +63,27 @@ class _UpdateLog:
                 self.curves.setdefault("learning/td_error", []).append((self._count, error, 0.0))
 
 
-def learn_from_log(plan: OfflinePlan, on_progress: Callable[[int, float], None]) -> OfflineOutcome:
+def learn_from_log(
+    dataset: Dataset, factory: AgentFactory, on_progress: Callable[[int, float], None]
+) -> LogOutcome:
     """`on_progress` receives the number of updates and the completed fraction."""
-    step_count = plan.settings.steps or 1
-    if plan.dataset.observations.finite or plan.settings.agent != "mlp":
-        return _learn_finite(plan, _UpdateLog(plan, 3 * step_count, on_progress))
-    return _learn_continuous(
-        plan, _UpdateLog(plan, step_count + fitted_evaluation.count_updates(plan.settings.gamma), on_progress)
-    )
+    settings = factory.settings
+    step_count = settings.steps or 1
+    if dataset.observations.finite or settings.agent != "mlp":
+        updates = _UpdateLog(settings, 3 * step_count, on_progress)
+        fit = _learn_finite(dataset, factory, updates)
+    else:
+        updates = _UpdateLog(
+            settings, step_count + fitted_evaluation.count_updates(settings.gamma), on_progress
+        )
+        fit = _learn_continuous(dataset, factory, updates)
+    result = create_log_result(dataset, settings, fit.coverage, fit.estimate)
+    points = {tag: [(settings.steps or 0, value, 0.0)] for tag, value in list_offline_scalars(result).items()}
+    return LogOutcome(fit.weights, fit.masks, updates.curves | points, result)
 
 
-def _learn_finite(plan: OfflinePlan, updates: _UpdateLog) -> OfflineOutcome:
-    factory, settings, dataset = plan.factory, plan.settings, plan.dataset
+def _learn_finite(dataset: Dataset, factory: AgentFactory, updates: _UpdateLog) -> _Fit:
+    settings = factory.settings
     log = FiniteLog(dataset, create_indexer(create_inference_setup(factory, 1, torch.device("cpu"))))
     logged_pairs = log.logged_pairs
 
@@ -98,13 +116,11 @@ def _learn_finite(plan: OfflinePlan, updates: _UpdateLog) -> OfflineOutcome:
         "rare_pairs": int(find_rare_pairs(counts.table, settings.pessimism or 0).sum()),
         "unknown_successors": int(counts.outcome_counts[is_unknown].sum()),
     }
-    return OfflineOutcome(
-        weights, masks if dataset.observations.finite else None, coverage, estimate, updates.curves
-    )
+    return _Fit(weights, masks if dataset.observations.finite else None, coverage, estimate)
 
 
-def _learn_continuous(plan: OfflinePlan, updates: _UpdateLog) -> OfflineOutcome:
-    dataset, settings = plan.dataset, plan.settings
+def _learn_continuous(dataset: Dataset, factory: AgentFactory, updates: _UpdateLog) -> _Fit:
+    settings = factory.settings
     groups = assign_groups(dataset, settings.seed)
     period = max(_HELD_OUT_PERIOD, len(groups) // _MAX_HELD_OUT_ROWS)
     is_held_out = dataset.is_transition & (groups % period == 0)
@@ -112,12 +128,10 @@ def _learn_continuous(plan: OfflinePlan, updates: _UpdateLog) -> OfflineOutcome:
     if not MIN_TRANSITION_COUNT <= is_held_out.sum() < dataset.is_transition.sum():
         is_held_out[:] = False
     transitions = select_transitions(dataset, dataset.is_transition & ~is_held_out)
-    network = fit_network(plan.factory, transitions, updates, settings.pessimism or 0)
+    network = fit_network(factory, transitions, updates, settings.pessimism or 0)
     estimate = None
     if is_held_out.any():
         rows = np.flatnonzero(is_held_out)
-        estimate = fitted_evaluation.estimate_by_fitting(
-            plan.factory, dataset, rows, groups, network, updates
-        )
+        estimate = fitted_evaluation.estimate_by_fitting(factory, dataset, rows, groups, network, updates)
     coverage = {"coverage": estimate.support} if estimate else {}
-    return OfflineOutcome(network.get_weights(), None, coverage, estimate, updates.curves)
+    return _Fit(network.get_weights(), None, coverage, estimate)

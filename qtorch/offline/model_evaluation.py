@@ -7,8 +7,8 @@ import numpy as np
 
 from qtorch.config.schema import Settings
 from qtorch.offline.counts import Counts, FiniteLog
+from qtorch.offline.defaults import compute_effective_horizon
 from qtorch.offline.estimates import Estimate, Interval, assign_groups, find_episodes, measure_logged_return
-from qtorch.offline.plan import compute_effective_horizon
 
 _DISCOUNTED_HORIZON_COUNT = 8  # γ^t is below 4e-4 after this many effective horizons
 _TOLERANCE = 1e-4

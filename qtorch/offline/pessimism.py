@@ -12,7 +12,7 @@ from qtorch.config.schema import Settings
 from qtorch.kernels.backends.selection import create_backend
 from qtorch.kernels.targets import best_value
 from qtorch.offline.counts import Counts
-from qtorch.offline.plan import compute_effective_horizon
+from qtorch.offline.defaults import compute_effective_horizon
 from qtorch.offline.shrinkage import shrink_values
 
 # An action is rare if it has under RARE_COUNT transitions, and another in its state RARE_RATIO times as many.

@@ -10,6 +10,7 @@ from qtorch.envs.loading import load_env
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.selection import require_device
 from qtorch.logs.dataset import Dataset, load_dataset
+from qtorch.offline.defaults import compute_effective_horizon
 from qtorch.offline.environment import EnvAdapter
 from qtorch.training.plan import describe_env, load_network, name_objects
 from qtorch.types import EnvSpec
@@ -24,7 +25,6 @@ _AGENT_SETTINGS = {
     "table": {"bins", "bounds", "rule"} | _UPDATE_SETTINGS,
     "mlp": {"max_grad_norm"} | _NETWORK_SETTINGS | _UPDATE_SETTINGS,
 }
-_MAX_EFFECTIVE_HORIZON = 1000
 _ROWS_PER_BINNED_PAIR = 10
 
 
@@ -37,11 +37,6 @@ class OfflinePlan:
     @property
     def settings(self) -> Settings:
         return self.factory.settings
-
-
-def compute_effective_horizon(gamma: float) -> float:
-    """Return 1 / (1 − γ), limited so that γ = 1 has one too."""
-    return 1 / max(1 - gamma, 1 / _MAX_EFFECTIVE_HORIZON)
 
 
 def create_offline_plan(overrides: Overrides) -> OfflinePlan:

@@ -5,8 +5,6 @@ from typing import Any
 
 from qtorch.reporting.console import format_scores
 
-_ESTIMATE_KEYS = {"policy": "estimated", "behavior": "behavior"}
-
 
 def _format_interval(result: Mapping[str, Any], prefix: str) -> str:
     low, high = result[f"{prefix}_interval"]
@@ -40,14 +38,3 @@ def format_offline_summary(result: Mapping[str, Any]) -> list[str]:
     lines = [f"{result['agent']} on {result['data']} in {result['train_seconds']:.2f} s"]
     lines += [f"  {name:<15}{text}" for name, text in rows]
     return lines + ([f"Evaluated on {result['env']}:", *format_scores(result)] if "env" in result else [])
-
-
-def list_offline_scalars(result: Mapping[str, Any]) -> dict[str, float]:
-    """Return the coverage and the estimates by TensorBoard tag."""
-    scalars = {f"data/{key}": result[key] for key in ("coverage", "held_out_support") if key in result}
-    for name, prefix in _ESTIMATE_KEYS.items():
-        if f"{prefix}_value" in result:
-            values = (result[f"{prefix}_value"], *result[f"{prefix}_interval"])
-            tags = (f"estimate/{name}_value{suffix}" for suffix in ("", "_low", "_high"))
-            scalars |= dict(zip(tags, values, strict=True))
-    return scalars

@@ -22,6 +22,7 @@ from qtorch.kernels.primitives import (
     to_index,
     where,
 )
+from qtorch.kernels.updates import compute_step_size
 from qtorch.types import Rates, StateDict, copy_state
 
 
@@ -86,7 +87,7 @@ class Schedule:
     def __init__(self, learner_configs: Sequence[Settings], done: Tensor) -> None:
         """done: the environment's buffer, [L, N]."""
         self._settings = settings = learner_configs[0]
-        self._alpha, alpha_end, start, end, self._epsilon_fraction, factor = (
+        self._alpha, self._alpha_end, start, end, self._epsilon_fraction, factor = (
             expand_setting(learner_configs, name)
             for name in (
                 "alpha",
@@ -97,10 +98,7 @@ class Schedule:
                 "epsilon_decay",
             )
         )
-        self._alpha_ratio, self._epsilon = (
-            (alpha_end / self._alpha).nan_to_num(1),
-            EpsilonDecay(start, end, factor),
-        )
+        self._epsilon = EpsilonDecay(start, end, factor)
         self.steps, self.episodes = (torch.zeros_like(start, dtype=torch.int64) for _ in range(2))
         self.active, self.stopped = (torch.zeros_like(start, dtype=torch.bool) for _ in range(2))
         self.step_size, *rates = (torch.zeros_like(start, dtype=torch.float32) for _ in range(3))
@@ -129,9 +127,7 @@ class Schedule:
 
     def refresh(self) -> None:
         spent = self.get_spent_fraction().clamp(max=1)
-        self.step_size.copy_(
-            self._alpha * (1 - spent).where(self._alpha_ratio == 0, self._alpha_ratio**spent)
-        )
+        self.step_size.copy_(compute_step_size(self._alpha, self._alpha_end, spent))
         if self.kernel.decay is None:
             start, end, _ = self._epsilon
             self.rates.epsilon.copy_(start + (end - start) * (spent / self._epsilon_fraction).clamp(max=1))
