@@ -108,6 +108,9 @@ class Setup:
     backend: Backend
     masked: bool = False  # whether the environment gives action masks
     network: Any = None  # the class or function that `settings.network` names
+    loss: Any = (
+        None  # the function that `settings.loss` names; None for a built-in one, and in a loaded policy
+    )
 
     @property
     def learners(self) -> int:

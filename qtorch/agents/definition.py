@@ -5,14 +5,15 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from qtorch.config.schema import FIELDS, CommonSettings, Overrides, Settings
+from qtorch.config.data_settings import DataSettings
+from qtorch.config.schema import FIELDS, CommonSettings, Overrides, Settings, find_unmet_requirements
 from qtorch.types import Agent, EnvSpec, QFunction, Setup, StateDict
 
 
 @dataclass(frozen=True)
 class AgentDefinition:
     name: str
-    setting_groups: tuple[type, ...]  # the dataclasses of the settings that it reads, besides CommonSettings
+    setting_groups: tuple[type, ...]  # the dataclasses of the settings that it reads, besides the common ones
     build: Callable[[Setup], Agent]
     # From `Agent.weights()`, which it may keep without copying. It allocates nothing for training.
     build_q_function: Callable[[Setup, StateDict], QFunction]
@@ -29,9 +30,11 @@ class AgentDefinition:
 
     @cached_property
     def setting_names(self) -> frozenset[str]:
-        return frozenset(
-            each.name for group in (CommonSettings, *self.setting_groups) for each in fields(group)
-        )
+        groups = (CommonSettings, DataSettings, *self.setting_groups)
+        return frozenset(each.name for group in groups for each in fields(group))
 
     def create_settings(self, values: Overrides) -> Settings:
-        return Settings(**values, unused=frozenset(FIELDS.keys() - self.setting_names))
+        """Keep the values that apply to this agent and to the run's source of transitions."""
+        names = self.setting_names - find_unmet_requirements(values).keys()
+        applicable = {name: value for name, value in values.items() if name in names}
+        return Settings(**applicable, unused=frozenset(FIELDS.keys() - names))

@@ -1,6 +1,7 @@
 """An agent definition, bound to one run's settings and spaces."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ class AgentFactory:
     settings: Settings  # as stored: a user's objects appear only by name
     observations: Observations
     actions: Actions
-    network: Any = None
+    code: Mapping[str, Any] = field(default_factory=dict)  # those objects, by setting
 
     def create_setup(self, gamma: Tensor, backend: Backend, masked: bool = False) -> Setup:
         """gamma: [L, 1], on the agent's device."""
@@ -34,5 +35,6 @@ class AgentFactory:
             random_stream,
             backend,
             masked,
-            self.network,
+            self.code.get("network"),
+            self.code.get("loss"),
         )

@@ -6,7 +6,6 @@ from qtorch.agents.deep.definition import MLP
 from qtorch.agents.definition import AgentDefinition
 from qtorch.agents.tabular.definitions import MODEL, TABLE
 from qtorch.agents.user_agent import define_user_agent
-from qtorch.config.parsing import is_object_name
 from qtorch.errors import UsageError
 
 AGENTS: dict[str, AgentDefinition] = {definition.name: definition for definition in (TABLE, MLP, MODEL)}
@@ -20,10 +19,8 @@ def get_agent_definition(agent: Any) -> AgentDefinition:
     """`agent` is a registered name, or a class that implements the Agent protocol."""
     if callable(agent):
         return define_user_agent(agent)
-    if is_object_name(agent):
-        raise UsageError(f"this run's agent is a custom class, {agent}; pass it as agent= in Python")
     if agent not in AGENTS:
-        raise UsageError(f"--agent must be one of {', '.join(AGENTS)}, not {agent[:80]!r}")
+        raise UsageError(f"--agent must be one of {', '.join(AGENTS)}, or file.py:Class, not {agent[:80]!r}")
     return AGENTS[agent]
 
 

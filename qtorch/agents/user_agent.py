@@ -18,11 +18,11 @@ from qtorch.types import Agent, EnvSpec, QFunction, Setup, StateDict, copy_state
 _METHODS = ("q_values", "act", "learn", "weights", "state_dict", "load_state_dict")
 
 
-def _build_agent(agent_class: Callable[[Setup], Agent], setup: Setup) -> Agent:
+def _build_agent(agent_class: Callable[..., Agent], setup: Setup) -> Agent:
     """Check the contract before training. torch.nn layers draw their initial weights from the run's seed."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(setup.settings.seed, 4))
-        agent = agent_class(setup)
+        agent = agent_class(setup, **setup.settings.agent_args or {})
     name = type(agent).__name__
     if missing := [method for method in _METHODS if not hasattr(agent, method)]:
         raise UsageError(f"{name} is not an Agent: it lacks {', '.join(missing)}")
@@ -36,7 +36,7 @@ def _build_agent(agent_class: Callable[[Setup], Agent], setup: Setup) -> Agent:
     return agent
 
 
-def _build_q_function(agent_class: Callable[[Setup], Agent], setup: Setup, weights: StateDict) -> QFunction:
+def _build_q_function(agent_class: Callable[..., Agent], setup: Setup, weights: StateDict) -> QFunction:
     """Only the class knows how its weights give Q-values, so this builds one, with minimal buffers."""
     settings = replace(setup.settings, num_envs=1, replay_size=1, batch_size=1)
     agent = _build_agent(agent_class, replace(setup, settings=settings))
@@ -61,7 +61,7 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     }
 
 
-def define_user_agent(agent_class: Callable[[Setup], Agent]) -> AgentDefinition:
+def define_user_agent(agent_class: Callable[..., Agent]) -> AgentDefinition:
     return AgentDefinition(
         format_object_name(agent_class),
         (Settings,),

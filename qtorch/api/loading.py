@@ -6,28 +6,25 @@ import torch
 
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.registry import get_agent_definition
-from qtorch.api.stored_settings import require_named_code
+from qtorch.config.schema import Overrides, parse_settings
 from qtorch.evaluation.failures import FailureLog
 from qtorch.inference.policy import Policy, create_inference_setup, create_policy
 from qtorch.kernels.backends.selection import require_device
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import PathLike
-from qtorch.training.plan import load_network
+from qtorch.training.custom_code import find_code_settings, load_code, require_named_code
 from qtorch.types import StateDict
 
 
-def load_agent_factory(checkpoint: Checkpoint, agent: Any = None, network: Any = None) -> AgentFactory:
-    """`agent` and `network` are the caller's own classes, for a run that was trained with them."""
+def load_agent_factory(checkpoint: Checkpoint, overrides: Overrides) -> AgentFactory:
+    """`overrides` names the caller's own agent and network again, if the run was trained with them."""
     stored = checkpoint.overrides
-    require_named_code(
-        {"network": stored.get("network")},
-        {} if network is None else {"network": network},
-        checkpoint.directory,
-    )
-    definition = get_agent_definition(agent if callable(agent) else stored["agent"])
-    settings = definition.create_settings(stored)
+    names = find_code_settings(overrides, ["policy"])
+    require_named_code(stored, names, checkpoint.directory, ["policy"])
+    code = load_code({name: overrides[name] for name in names})
+    definition = get_agent_definition(code.get("agent", stored["agent"]))
     return AgentFactory(
-        definition, settings, checkpoint.observations, checkpoint.actions, load_network(network)
+        definition, definition.create_settings(stored), checkpoint.observations, checkpoint.actions, code
     )
 
 
@@ -66,6 +63,6 @@ def load(
     `agent` and `network` are your own classes, if the run was trained with them.
     """
     checkpoint = Checkpoint(run)
-    factory = load_agent_factory(checkpoint, agent, network)
+    factory = load_agent_factory(checkpoint, parse_settings({"agent": agent, "network": network}))
     weights = load_weights(checkpoint, factory, learner, best, device)
     return create_policy(factory, weights, checkpoint.read_masks(), checkpoint.read_wrapper_state(learner))

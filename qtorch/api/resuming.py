@@ -8,8 +8,8 @@ from typing import Any
 
 from qtorch.agents.registry import get_agent_definition
 from qtorch.api.loading import read_current_weights
-from qtorch.api.stored_settings import find_code_settings, is_same_env_name, load_stored_env
-from qtorch.config.parsing import is_object_name, is_serializable
+from qtorch.api.stored_settings import is_same_env_name, load_stored_env
+from qtorch.config.parsing import is_serializable
 from qtorch.config.schema import Overrides, format_flag
 from qtorch.config.toml_file import read_config
 from qtorch.errors import UsageError
@@ -17,7 +17,9 @@ from qtorch.kernels.backends.selection import require_device
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.migrations import migrate_trainer_state
 from qtorch.storage.run_directory import CONFIG, EXTENSION, RESULT
-from qtorch.training.plan import Plan, load_network, validate_plan
+from qtorch.storage.run_writer import RunWriter
+from qtorch.training.custom_code import TRAINING_USES, find_code_settings, load_code
+from qtorch.training.plan import Plan, validate_plan
 from qtorch.training.trainer import Trainer
 from qtorch.types import copy_state, prefix_keys, select_prefix
 
@@ -35,7 +37,7 @@ def _get_spent_budget(checkpoint: Checkpoint) -> int:
     return min(checkpoint.overrides[name], int(checkpoint.read_tensor(f"run.schedule.{name}").max()))
 
 
-def read_config_edits(checkpoint: Checkpoint) -> dict[str, Any]:
+def _read_config_edits(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the settings in config.toml that differ from the checkpoint's. A resume treats them as flags."""
     path, stored = checkpoint.directory / CONFIG, checkpoint.overrides
     values = read_config(path) if path.exists() else {}
@@ -48,7 +50,7 @@ def read_config_edits(checkpoint: Checkpoint) -> dict[str, Any]:
     return edits
 
 
-def select_checkpoint(main: Checkpoint, overrides: Overrides) -> Checkpoint:
+def _select_checkpoint(main: Checkpoint, overrides: Overrides) -> Checkpoint:
     """Continue an unfinished extension, unless the requested budget is below what it has spent."""
     if not (main.finished and (main.directory / EXTENSION).is_file()):
         return main
@@ -88,17 +90,27 @@ def _has_crashed(directory: Path) -> bool:
     return False
 
 
-def create_resumed_plan(checkpoint: Checkpoint, overrides: Overrides) -> Plan:
+def open_resumed_run(directory: Path, overrides: Overrides) -> tuple[Plan, Checkpoint, RunWriter]:
+    """The caller holds the directory's lock."""
+    main = Checkpoint(directory)
+    if main.is_from_log or "data" in overrides:
+        raise UsageError("--resume does not apply to learning from --data; start a new run")
+    overrides = _read_config_edits(main) | dict(overrides)
+    checkpoint = _select_checkpoint(main, overrides)
+    plan = _create_resumed_plan(checkpoint, overrides)
+    if checkpoint is not main:
+        main.close()
+    return plan, checkpoint, RunWriter(directory, plan.settings, plan.env_spec, is_extension=main.finished)
+
+
+def _create_resumed_plan(checkpoint: Checkpoint, overrides: Overrides) -> Plan:
     stored = checkpoint.overrides
-    replaceable = (
-        _CHANGEABLE
-        | find_code_settings(stored).keys()
-        | ({"agent"} if is_object_name(stored["agent"]) else set())
-    )
-    _check_changes(checkpoint, overrides, replaceable)
-    changes = {name: value for name, value in overrides.items() if name in replaceable}
-    definition = get_agent_definition(overrides.get("agent", stored["agent"]))
-    env_spec, merged = load_stored_env(checkpoint, changes | {"env_args": overrides.get("env_args", {})})
+    # Custom code is named again, possibly by another path. A built-in name would be a change.
+    renamed = find_code_settings(stored).keys() & {"env", *find_code_settings(overrides)}
+    _check_changes(checkpoint, overrides, _CHANGEABLE | renamed)
+    changes = {name: value for name, value in overrides.items() if name in _CHANGEABLE | renamed}
+    changes["env_args"] = overrides.get("env_args", {})
+    env_spec, merged = load_stored_env(checkpoint, changes, TRAINING_USES)
     if env_spec.family != checkpoint.notes.get("family"):
         raise UsageError(f"wrong environment: this run was trained on {stored['env']}, not {env_spec.name}")
     # After an exception in the environment, editing it is how the run can continue at all.
@@ -109,9 +121,11 @@ def create_resumed_plan(checkpoint: Checkpoint, overrides: Overrides) -> Plan:
             f"the environment {env_spec.name} has changed since this run was trained; "
             f"restore it, or start a new run with --config {checkpoint.directory / CONFIG}"
         )
+    code = load_code(changes)
+    definition = get_agent_definition(code.get("agent", stored["agent"]))
     settings = replace(definition.create_settings(merged), env_args=stored.get("env_args"))
     require_device(settings.device)
-    plan = Plan(env_spec, settings, definition, load_network(overrides.get("network")))
+    plan = Plan(env_spec, settings, definition, code)
     validate_plan(plan)
     return plan
 

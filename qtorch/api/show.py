@@ -58,7 +58,7 @@ def show(*runs: PathLike, out: PathLike | None = None, **options: Any) -> str:
     if len(paths) > 1:
         return "\n".join(_compare_runs(paths, directory))
     with limit_torch_threads(1):
-        if "data" in (checkpoint := Checkpoint(paths[0])).overrides:
+        if (checkpoint := Checkpoint(paths[0])).is_from_log:
             policy = load(paths[0], options.get("learner", 0), network=options.get("network"))
             return "\n".join(
                 show_offline_run(
@@ -90,12 +90,10 @@ class _StoredRun:
     history: ValueHistory  # of learner 0
 
 
-def _load_run(
-    checkpoint: Checkpoint, learner: int = 0, best: bool = False, agent: Any = None, **options: Any
-) -> _StoredRun:
+def _load_run(checkpoint: Checkpoint, learner: int = 0, best: bool = False, **options: Any) -> _StoredRun:
     overrides = parse_settings(options)
     env_spec, merged = load_stored_env(checkpoint, overrides)
-    factory = load_agent_factory(checkpoint, agent, overrides.get("network"))
+    factory = load_agent_factory(checkpoint, overrides)
     weights = load_weights(checkpoint, factory, learner, best, "cpu")
     policy = create_policy(factory, weights, checkpoint.read_masks(), checkpoint.read_wrapper_state(learner))
     settings = replace(factory.definition.create_settings(merged), device="cpu", workers=False)
@@ -197,7 +195,7 @@ def _compare_runs(paths: Sequence[Path], directory: Path | None) -> Iterator[str
     has_unique_names = len({path.resolve().name for path in paths}) == len(set(paths))
     checkpoints = {path.resolve().name if has_unique_names else str(path): Checkpoint(path) for path in paths}
     for checkpoint in checkpoints.values():
-        if "data" in checkpoint.overrides:
+        if checkpoint.is_from_log:
             raise UsageError(
                 f"{checkpoint.directory} was trained on a log, and has no curve to compare; show it alone"
             )

@@ -1,5 +1,7 @@
 """A training's outcome, as result.json holds it."""
 
+__lazy_modules__ = ["qtorch.training.log_trainer"]
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,27 +10,48 @@ from qtorch.evaluation.diagnostics import diagnose
 from qtorch.evaluation.evidence import Evidence
 from qtorch.reporting.history import Frame
 from qtorch.reporting.results import describe_optimum, describe_scores
+from qtorch.training.log_trainer import LogTrainer
 from qtorch.training.plan import get_default_settings
 from qtorch.training.trainer import Trainer
 from qtorch.types import Curves
 
 
-def create_result(trainer: Trainer, curves: Curves, frames: Sequence[Frame]) -> dict[str, Any]:
+def create_result(trainer: Trainer | LogTrainer, curves: Curves, frames: Sequence[Frame]) -> dict[str, Any]:
+    result = {
+        "finished": trainer.finished,
+        "agent": trainer.plan.settings.agent,
+        "learners": trainer.failures.learner_count,
+        "steps": trainer.step,
+        "train_seconds": trainer.seconds,
+        "failures": trainer.failures.reasons,
+    }
+    return result | (
+        _describe_interaction(trainer, curves, frames)
+        if isinstance(trainer, Trainer)
+        else _describe_log(trainer)
+    )
+
+
+def _describe_log(trainer: LogTrainer) -> dict[str, Any]:
+    plan = trainer.plan
+    result = {"data": plan.settings.data} | trainer.outcome.result
+    if plan.adapter is None:
+        return result
+    result |= {"env": plan.settings.env, "unknown_states": trainer.unknown_state_count}
+    result |= describe_optimum(plan.adapter.env_spec, trainer.exact_evaluator)
+    return result | describe_scores(trainer.final_metrics, plan.settings.final_episodes or 1)
+
+
+def _describe_interaction(trainer: Trainer, curves: Curves, frames: Sequence[Frame]) -> dict[str, Any]:
     settings, env_spec, schedule = trainer.plan.settings, trainer.plan.env_spec, trainer.collector.schedule
     result: dict[str, Any] = {
-        "finished": trainer.finished,
-        "agent": settings.agent,
         "env": settings.env,
         "stepped": "through Gymnasium" if env_spec.uses_gymnasium else "as tensors",
         "backend": trainer.collector.backend_name,
-        "learners": trainer.learner_count,
         "num_envs": settings.num_envs,
-        "steps": trainer.step,
         "eval_steps": trainer.evaluator.step_count,
         "episodes": min(int(schedule.episodes.max()), settings.episodes or 2**63),
-        "train_seconds": trainer.seconds,
         "steps_per_second": int(schedule.steps.sum()) / max(trainer.seconds, 1e-9),
-        "failures": trainer.failures.reasons,
     }
     if not trainer.finished:
         return result

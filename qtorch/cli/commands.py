@@ -25,6 +25,7 @@ def run_train_command(**flags: Any) -> None:
     from qtorch.api.training import train
     from qtorch.reporting.offline_show import format_labelled_policy
     from qtorch.reporting.progress_observer import ProgressObserver
+    from qtorch.training.custom_code import EVALUATION_USES
 
     with show_progress("training") as update:
         run = train(observers=[ProgressObserver(update)], **flags)
@@ -41,12 +42,13 @@ def run_train_command(**flags: Any) -> None:
         )
     if result["diagnosis"]:
         print_lines("", "What went wrong:", *format_diagnosis(result))
+    code_flags = format_code_flags(serialize_settings(run.settings), EVALUATION_USES)
     logdir = directory.parent if directory.parent.name == "runs" else directory
     print_lines(
         "",
         f"Saved in {directory}",
         f"  tensorboard --logdir {quote_argument(logdir)}",
-        f"  qtorch show {quote_argument(directory)}{format_code_flags(serialize_settings(run.settings))}",
+        f"  qtorch show {quote_argument(directory)}{code_flags}",
     )
 
 
@@ -108,12 +110,14 @@ def run_sweep_command(**flags: Any) -> None:
     from qtorch.api.stored_settings import format_code_flags
     from qtorch.sweeps.runner import sweep
     from qtorch.sweeps.winner import BEST, get_portable_settings
+    from qtorch.training.custom_code import EVALUATION_USES
 
     with show_progress("sweeping") as update:
         result = sweep(progress=lambda fraction: update(fraction, ""), **flags)
     assert result.path is not None
     winner = get_portable_settings(result.outcomes[0].configuration.get_plan().settings)
     code_flags = format_code_flags(serialize_settings(winner))
+    show_flags = format_code_flags(serialize_settings(winner), EVALUATION_USES)
     print_lines(
         result,
         "",
@@ -122,7 +126,7 @@ def run_sweep_command(**flags: Any) -> None:
         f"  qtorch train --config {quote_argument(result.path / 'config.toml')}{code_flags}",
         f"Training the winner again for {result.path / BEST} failed: {result.best_failure_reason}"
         if result.best_failure_reason
-        else f"  qtorch show {quote_argument(result.path / BEST)}{code_flags}",
+        else f"  qtorch show {quote_argument(result.path / BEST)}{show_flags}",
     )
 
 

@@ -97,7 +97,7 @@ def _create_parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
             "--best", action="store_true", help="the best evaluated policy, not the final one"
         )
         reader.add_argument("--env", metavar="X", help="the environment; needed again if it is a custom one")
-        for name in ("env_args", "wrappers", "reset_options", "network"):
+        for name in ("env_args", "wrappers", "reset_options", "agent", "network"):
             _add_setting(reader, name)
 
     export = add_command(
@@ -109,12 +109,14 @@ def _create_parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
         "--learner", metavar="K", type=_make_integer_type(0), help="the learner index (default 0)"
     )
     export.add_argument("--best", action="store_true", help="the best evaluated policy, not the final one")
-    _add_setting(export, "network")
+    for name in ("agent", "network"):
+        _add_setting(export, name)
 
     solve = add_command("solve", "--env X [flags]", "solve a finite environment exactly")
     for name in ("env", "env_args", "gamma", "seed"):
         _add_setting(solve, name)
-    _add_setting(evaluate, "device")
+    for name in ("device", "action_names"):
+        _add_setting(evaluate, name)
     for scorer in (evaluate, solve):
         _add_setting(scorer, "max_episode_steps")
         scorer.add_argument("--json", action="store_true", help="print JSON")

@@ -39,9 +39,11 @@ def _parse_columns(value: Any) -> dict[str, list[str]]:
 @dataclass(frozen=True)
 class DataSettings:
     data: str | None = declare_setting(None, _parse_data, "logged data", "FILE",
-        "learn from the transitions in this CSV or Parquet file; --env then only evaluates the policy")
+        "learn from the transitions in this CSV or Parquet file; --env then only evaluates the policy",
+        requires="data")
     columns: dict[str, list[str]] | None = declare_setting(None, _parse_columns, "logged data",
-        "ROLE=NAME[,...]", "the log's column names, such as state=x+y,action=order; repeatable", "--columns")
+        "ROLE=NAME[,...]", "the log's column names, such as state=x+y,action=order; repeatable", "--columns",
+        requires="log")
     pessimism: float | None = declare_setting(None, make_number_parser(0, 1000), "logged data", "X",
-        "scales the penalty on rarely logged actions (default 1; 0 disables it)")
+        "scales the penalty on rarely logged actions (default 1; 0 disables it)", requires="data")
 # fmt: on

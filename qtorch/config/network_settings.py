@@ -4,43 +4,50 @@ from dataclasses import dataclass
 
 from qtorch.config.fields import declare_setting, parse_count
 from qtorch.config.parsing import (
+    make_code_parser,
     make_integer_list_parser,
     make_integer_parser,
     make_number_parser,
     parse_boolean,
-    parse_code,
 )
 
 
 # fmt: off
 @dataclass(frozen=True)
 class NetworkSettings:
-    network: str | None = declare_setting(None, parse_code, "mlp", "FILE.py:CLASS",
-        "your own nn.Module, built as CLASS(observation_shape, action_count)")
+    network: str | None = declare_setting(None, make_code_parser(), "mlp", "FILE.py:CLASS",
+        "your own nn.Module, built as CLASS(observation_shape, action_count)", code="policy")
     hidden: tuple[int, ...] = declare_setting((64, 64), make_integer_list_parser(2, 2**14), "mlp", "K[,K...]",
         "the widths of the hidden layers")
     channels: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 2**10), "mlp",
         "K[,K...]", "the channels of each convolution before them (default for images, without --hidden)")
     batch_size: int = declare_setting(128, make_integer_parser(1, 2**20), "mlp", "K", "samples in one update")
     updates_per_step: float = declare_setting(1.0, make_number_parser(0, 1000, above=True), "mlp", "X",
-        "updates after each step of the N environments (default 1); 0.25 is one in four steps")
-    replay_size: int = declare_setting(100_000, parse_count, "mlp", "K", "transitions that a learner stores")
+        "updates after each step of the N environments (default 1); 0.25 is one in four steps",
+        requires="interaction")
+    replay_size: int = declare_setting(100_000, parse_count, "mlp", "K", "transitions that a learner stores",
+        requires="interaction")
     prioritized_replay: bool = declare_setting(False, parse_boolean, "mlp", "",
-        "sample transitions by the size of their TD errors")
+        "sample transitions by the size of their TD errors", requires="interaction")
     warmup: int = declare_setting(1000, make_integer_parser(0, 10**15), "mlp", "K",
-        "steps before the first update")
+        "steps before the first update", requires="interaction")
     n_step: int = declare_setting(1, make_integer_parser(1, 100), "mlp", "K",
-        "rewards summed before bootstrapping; the sum stops before an exploratory action")
+        "rewards summed before bootstrapping; the sum stops before an exploratory action",
+        requires="interaction")
     n_step_end: int | None = declare_setting(None, make_integer_parser(1, 100), "mlp", "K",
-        "--n-step falls linearly to K over 3/4 of the budget; given alone, --n-step is constant")
+        "--n-step falls linearly to K over 3/4 of the budget; given alone, --n-step is constant",
+        requires="interaction")
     max_regret: float | None = declare_setting(None, make_number_parser(0), "mlp", "X",
-        "the sum also stops before an action that is now worse than the best by X mean absolute TD errors")
+        "the sum also stops before an action that is now worse than the best by X mean absolute TD errors",
+        requires="interaction")
     target_every: int | None = declare_setting(None, parse_count, "mlp", "K",
         "updates between copies to the target network (default: Polyak averaging)")
     hold: int | None = declare_setting(None, make_integer_parser(1, 10**4), "mlp", "K",
-        "an exploratory action is repeated for K steps on average (default: 1 to 32, by a power law)")
+        "an exploratory action is repeated for K steps on average (default: 1 to 32, by a power law)",
+        requires="interaction")
     explore_rewards: int = declare_setting(0, make_integer_parser(0, 10**9), "mlp", "K",
-        "epsilon is at least 1 - (nonzero rewards seen) / K (default 40, or 0 with any --epsilon flag)")
+        "epsilon is at least 1 - (nonzero rewards seen) / K (default 40, or 0 with any --epsilon flag)",
+        requires="interaction")
     value_scale: float | None = declare_setting(None, make_number_parser(0, above=True), "mlp", "X",
         "the network's outputs are multiplied by X (default: by the targets' standard deviation)")
     weight_decay: float = declare_setting(0.0, make_number_parser(0, 100), "mlp", "X",

@@ -80,11 +80,18 @@ def parse_name(value: Any) -> str:
     return str(value).strip().lower().replace("_", "-")
 
 
-def parse_code(value: Any) -> Any:
-    """A class or function, or the text that names one."""
-    if not (callable(value) or isinstance(value, str)):
-        raise ValueError("file.py:Class or module:Class")
-    return value
+def is_code(value: Any) -> bool:
+    """Return whether `value` is a class or a function, `module:Name`, or the placeholder of an object."""
+    return callable(value) or is_object_name(value) or (isinstance(value, str) and ":" in value)
+
+
+def make_code_parser(*built_in_names: str) -> Parser:
+    def parse(value: Any) -> Any:
+        if not is_code(value) and parse_name(value) not in built_in_names:
+            raise ValueError(", ".join([*built_in_names, "file.py:Name or module:Name"]))
+        return value if is_code(value) else parse_name(value)
+
+    return parse
 
 
 def parse_list(value: Any) -> tuple[Any, ...]:

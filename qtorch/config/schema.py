@@ -16,7 +16,7 @@ from qtorch.config.fields import (
 )
 from qtorch.config.network_settings import NetworkSettings
 from qtorch.config.parsing import (
-    is_object_name,
+    is_code,
     make_choice_parser,
     make_integer_parser,
     make_number_parser,
@@ -37,7 +37,13 @@ EPISODE_CAP = 1000  # the time limit where one is needed and the environment has
 
 
 def _parse_agent(value: Any) -> Any:
-    return value if callable(value) or is_object_name(value) else parse_name(value)
+    return value if is_code(value) else parse_name(value)
+
+
+def _parse_names(value: Any) -> tuple[str, ...]:
+    return tuple(
+        str(name).strip() for name in parse_list(value.split(",") if isinstance(value, str) else value)
+    )
 
 
 def _parse_environment(value: Any) -> Any:
@@ -49,56 +55,63 @@ def _parse_environment(value: Any) -> Any:
 # fmt: off
 @dataclass(frozen=True)
 class CommonSettings:
-    agent: str = declare_setting("table", _parse_agent, "problem", "table|mlp|model",
-        "a Q-table (default), a DQN, or Q-iteration on a counted model")
+    agent: str = declare_setting("table", _parse_agent, "problem", "table|mlp|model|FILE.py:CLASS",
+        "a Q-table (default), a DQN, Q-iteration on a counted model, or your own class", code="policy")
     env: str = declare_setting("FrozenLake-v1", _parse_environment, "problem", "X",
-        "a Gymnasium id (default FrozenLake-v1), grid, a map such as maze.txt, or file.py:Class")
+        "a Gymnasium id (default FrozenLake-v1), grid, a map such as maze.txt, or file.py:Class",
+        code="environment", requires="env")
     env_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
-        "an argument for the environment, such as is_slippery=False; repeatable", "--env-arg")
+        "an argument for the environment, such as is_slippery=False; repeatable", "--env-arg", requires="env")
     wrappers: tuple[Any, ...] | None = declare_setting(None, parse_list, "problem", "MODULE:CLASS",
-        "a Gymnasium wrapper to apply; repeatable", "--wrapper")
+        "a Gymnasium wrapper to apply; repeatable", "--wrapper", code="environment", requires="env")
     observation_keys: tuple[str, ...] | None = declare_setting(None, parse_list, "problem", "K",
-        "keep only this key of a Dict observation; repeatable", "--observation-key")
+        "keep only this key of a Dict observation; repeatable", "--observation-key", requires="env")
     reset_options: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
-        "an entry of the options passed to every reset; repeatable", "--reset-option")
+        "an entry of the options passed to every reset; repeatable", "--reset-option", requires="env")
+    action_names: tuple[str, ...] | None = declare_setting(None, _parse_names, "problem", "NAME[,...]",
+        "the names that a log has for the environment's actions, in order", requires="env")
     max_episode_steps: int | None = declare_setting(None, make_integer_parser(1, 10**9), "problem", "K",
         "the time limit (default: the environment's own)")
-    map: str | None = declare_setting(None, str, "", "", "the text of the map that `env` named")
+    map: str | None = declare_setting(None, str, "", "", "the text of the map that `env` named",
+        requires="env")
     gamma: float = declare_setting(0.99, parse_fraction, "problem", "G", "the discount factor (default 0.99)")
 
     steps: int | None = declare_setting(None, parse_count, "budget", "K",
         "each learner's budget in environment steps, such as 1e6")
     episodes: int | None = declare_setting(None, parse_count, "budget", "K",
-        "each learner's budget in episodes; one environment unless --num-envs is given")
+        "each learner's budget in episodes; one environment unless --num-envs is given",
+        requires="interaction")
     num_envs: int = declare_setting(1, make_integer_parser(1, limits.ENVIRONMENTS), "budget", "N",
-        "parallel environments for each learner (default: derived from the budget)")
+        "parallel environments for each learner (default: derived from the budget)", requires="interaction")
     seeds: int = declare_setting(1, make_integer_parser(1, limits.LEARNERS), "budget", "L",
         "independent learners, trained together (default 1)")
     seed: int = declare_setting(0, make_integer_parser(0, 2**63 - 1), "budget", "K",
         "the run's random seed (default 0)")
     stop_at: float | None = declare_setting(None, make_number_parser(), "budget", "R",
-        "stop a learner once a sampled greedy evaluation averages R")
+        "stop a learner once a sampled greedy evaluation averages R", requires="interaction")
 
     epsilon_start: float = declare_setting(1.0, parse_fraction, "exploration schedule", "E",
-        "the initial probability of a random action; with --exploration count, of a directed episode")
+        "the initial probability of a random action; with --exploration count, of a directed episode",
+        requires="interaction")
     epsilon_end: float = declare_setting(0.05, parse_fraction, "exploration schedule", "E",
-        "its final value")
+        "its final value", requires="interaction")
     epsilon_fraction: float = declare_setting(0.5, parse_positive_fraction, "exploration schedule", "F",
-        "epsilon decays linearly over this fraction of the budget")
+        "epsilon decays linearly over this fraction of the budget", requires="interaction")
     epsilon_decay: float | None = declare_setting(None, parse_positive_fraction, "exploration schedule", "F",
-        "instead, multiply epsilon by F after every episode")
+        "instead, multiply epsilon by F after every episode", requires="interaction")
 
     logs: int = declare_setting(100, make_integer_parser(1, 10**4), "measurement", "K",
         "points on the training curves (default 100)")
     evals: int = declare_setting(20, make_integer_parser(1, 10**4), "measurement", "K",
         "greedy evaluations, spaced densely at the start (default 20, or 10 for mlp; "
-        "with --stop-at, 100 on a tensor environment)")
+        "with --stop-at, 100 on a tensor environment)", requires="interaction")
     eval_episodes: int | None = declare_setting(None, make_integer_parser(1, 10**6), "measurement", "K",
-        "episodes in each evaluation (on the Gymnasium backend, by default limited by a step budget)")
+        "episodes in each evaluation (on the Gymnasium backend, by default limited by a step budget)",
+        requires="interaction")
     final_episodes: int | None = declare_setting(None, make_integer_parser(1, 10**6), "measurement", "K",
-        "episodes in the final evaluation")
+        "episodes in the final evaluation", requires="env")
     keep_episodes: bool = declare_setting(False, parse_boolean, "measurement", "",
-        "keep every episode's return and length")
+        "keep every episode's return and length", requires="interaction")
 
     device: str = declare_setting("cpu", str, "execution", "D", "cpu (default), cuda, cuda:1, mps, ...")
     backend: str = declare_setting("auto", make_choice_parser("auto", "eager", "fused"), "execution",
@@ -108,7 +121,7 @@ class CommonSettings:
     threads: int | None = declare_setting(None, make_integer_parser(1, 1024), "execution", "K",
         "CPU threads (default: every core, if there is enough work)")
     workers: bool = declare_setting(False, parse_boolean, "execution", "",
-        "run each Gymnasium environment in its own process")
+        "run each Gymnasium environment in its own process", requires="interaction")
 
 
 @dataclass(frozen=True)
@@ -117,12 +130,19 @@ class StepSizeSettings:
         "the step size, or mlp's learning rate; constant unless --alpha-end is given")
     alpha_end: float | None = declare_setting(None, parse_fraction, "step size", "A",
         "the final step size; the decay is exponential, or linear if this is 0")
+
+
+@dataclass(frozen=True)
+class UserAgentSettings:
+    agent_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
+        "an argument for the constructor of your own agent; repeatable", "--agent-arg")
 # fmt: on
 
 
 @dataclass(frozen=True)
 class Settings(
     DataSettings,
+    UserAgentSettings,
     NetworkSettings,
     ModelSettings,
     TemporalDifferenceSettings,
@@ -130,9 +150,9 @@ class Settings(
     StepSizeSettings,
     CommonSettings,
 ):
-    """A run's complete settings. Build them with `AgentDefinition.create_settings`."""
+    """A run's complete settings. `create_plan` resolves them."""
 
-    unused: frozenset[str] = field(default=frozenset(), repr=False)  # those that the agent does not read
+    unused: frozenset[str] = field(default=frozenset(), repr=False)  # those that do not apply to the run
 
     @property
     def horizon(self) -> int:
@@ -143,6 +163,8 @@ class Settings(
 FIELDS: dict[str, SettingInfo] = {
     each.name: each.metadata["info"] for each in fields(Settings) if each.metadata
 }
+CODE_SETTINGS = {name: info.code for name, info in FIELDS.items() if info.code}
+KEYWORD_SETTINGS = {name for name, info in FIELDS.items() if info.parse is parse_keywords}
 _NAMES_BY_FLAG = {info.repeatable_flag[2:].replace("-", "_"): name for name, info in FIELDS.items()}
 
 
@@ -170,6 +192,26 @@ def parse_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+_UNMET_REQUIREMENTS = {
+    "interaction": "does not apply to learning from --data; remove it",
+    "env": "needs --env",
+    "data": "needs --data",
+    "log": "needs --data",
+}
+
+
+def find_unmet_requirements(overrides: Overrides) -> dict[str, str]:
+    """Return the settings that do not apply to this source of transitions, each with the reason."""
+    available = (
+        {"data", "log", *overrides.keys() & {"env"}} if "data" in overrides else {"interaction", "env"}
+    )
+    return {
+        name: _UNMET_REQUIREMENTS[info.requires]
+        for name, info in FIELDS.items()
+        if info.requires and info.requires not in available
+    }
+
+
 def serialize_settings(settings: Settings) -> dict[str, Any]:
     """Return the settings that apply, as overrides that reproduce them."""
     unused = settings.unused | ({"epsilon_fraction"} if settings.epsilon_decay else set())
@@ -193,6 +235,6 @@ def apply_overrides(stored: Overrides, overrides: Overrides) -> dict[str, Any]:
     """Apply flags to a file's settings. A flag also removes the stored settings that it supersedes."""
     superseded = {old for name in overrides for old in _SUPERSEDED.get(name, [])}
     result = {name: value for name, value in stored.items() if name not in superseded} | dict(overrides)
-    for name in {"env_args", "reset_options"} & stored.keys() & overrides.keys():
+    for name in KEYWORD_SETTINGS & stored.keys() & overrides.keys():
         result[name] = stored[name] | overrides[name]
     return result

@@ -7,7 +7,7 @@ from typing import Any
 import tomli_w
 
 from qtorch.config.parsing import read_text
-from qtorch.config.schema import Settings, parse_settings, serialize_settings
+from qtorch.config.schema import KEYWORD_SETTINGS, Settings, parse_settings, serialize_settings
 from qtorch.errors import UsageError
 
 
@@ -19,7 +19,7 @@ def _fits_toml(value: Any) -> bool:
 
 def format_toml(settings: Settings) -> str:
     table = serialize_settings(settings)
-    for name in table.keys() & {"env_args", "reset_options"}:
+    for name in table.keys() & KEYWORD_SETTINGS:
         if not all(map(_fits_toml, table[name].values())):  # TOML has no None and no tuple
             table[name] = [f"{key}={value!r}" for key, value in table[name].items()]
     return tomli_w.dumps(table, multiline_strings=True)

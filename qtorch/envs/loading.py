@@ -175,6 +175,7 @@ def _inspect_env(source: _Source, adapters: Adapters) -> EnvSpec:
         "family": get_family(env),
         "observations": observations,
         "actions": actions,
+        "action_names": tuple(map(str, getattr(env.unwrapped, "action_names", ()))),
         "render_modes": tuple(env.metadata.get("render_modes", ())),
         "time_limit": get_time_limit(env),
     }

@@ -1,16 +1,17 @@
 """Evaluating a policy on labels in an environment, which has its own indices for states and actions."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.config.schema import Settings
+from qtorch.config.schema import Overrides, Settings
 from qtorch.errors import UsageError
 from qtorch.evaluation.exact import ExactEvaluator
-from qtorch.evaluation.rollouts import SampledEvaluator
+from qtorch.evaluation.failures import FailureLog
+from qtorch.evaluation.scoring import score_q_function
 from qtorch.inference.policy import Policy
 from qtorch.kernels.targets import mask_values
 from qtorch.logs.labels import LabelIndex, LabelledActions, LabelledObservations
@@ -23,9 +24,18 @@ class EnvAdapter:
     """Matches the log's labels with an environment's observations and actions, by value."""
 
     def __init__(
-        self, env_spec: EnvSpec, observations: LabelledObservations, actions: LabelledActions
+        self,
+        env_spec: EnvSpec,
+        observations: LabelledObservations,
+        actions: LabelledActions,
+        overrides: Overrides,
     ) -> None:
         self.env_spec, self._observations = env_spec, observations
+        self._action_names = overrides.get("action_names") or env_spec.action_names
+        if len(self._action_names) not in (0, env_spec.actions.size):
+            self._reject(
+                f"it has {env_spec.actions.size} actions, and {len(self._action_names)} action names"
+            )
         column_count = len(env_spec.observations.low)
         if column_count != len(observations.names):
             self._reject(
@@ -35,12 +45,14 @@ class EnvAdapter:
             if labels and not LabelIndex(labels).has_numbers():
                 self._reject(f"its observations are numbers, and {name} has labels such as {labels[0]!r}")
         self._action_indices = torch.tensor([self._find_action(label) for label in actions.labels])
+        if len(self._action_indices.unique()) < actions.size:
+            self._reject("two of the log's actions name the same action in it")
 
-    def _reject(self, cause: str) -> None:
+    def _reject(self, cause: str) -> NoReturn:
         raise UsageError(f"--env {self.env_spec.name} does not match the log: {cause}")
 
     def _find_action(self, label: Any) -> int:
-        actions, names = self.env_spec.actions, [name.lower() for name in self.env_spec.action_names]
+        actions, names = self.env_spec.actions, [name.lower() for name in self._action_names]
         if isinstance(label, str) and label.lower() in names:
             return names.index(label.lower())
         try:
@@ -49,7 +61,8 @@ class EnvAdapter:
                 return int(np.ravel_multi_index(tuple(digits.astype(int)), actions.levels))
         except ValueError:
             pass
-        raise UsageError(f"--env {self.env_spec.name} does not match the log: it has no action {label!r}")
+        remedy = "; list the names of its actions in order, with --action-names" * isinstance(label, str)
+        self._reject(f"it has no action {label!r}{remedy}")
 
     def _decode_observations(self, observation: Tensor) -> np.ndarray:
         """From [B] or [B, D] to the environment's own values, [B, D]."""
@@ -61,9 +74,9 @@ class EnvAdapter:
         )
 
     def evaluate(
-        self, policy: Policy, settings: Settings, episode_count: int, seed: int, fallback_action: int
+        self, policy: Policy, settings: Settings, seed: int, fallback_action: int
     ) -> tuple[Metrics, ExactEvaluator, int]:
-        """Also return how many distinct states were met that the log lacks. They get `fallback_action`."""
+        """Also return how many states the episodes met that the log lacks. They get `fallback_action`."""
         unknown_states: set[tuple] = set()
 
         def compute_q_values(observation: Tensor) -> Tensor:
@@ -83,20 +96,8 @@ class EnvAdapter:
             return result.index_copy_(1, self._action_indices, q)[None]
 
         # Eagerly: compiling the kernels would take longer than these few episodes.
-        settings = replace(
-            settings,
-            seeds=1,
-            device="cpu",
-            backend="eager",
-            eval_episodes=episode_count,
-            final_episodes=episode_count,
+        settings = replace(settings, device="cpu", backend="eager")
+        metrics, exact_evaluator = score_q_function(
+            self.env_spec, settings, compute_q_values, seed, {}, FailureLog(1)
         )
-        evaluator = SampledEvaluator(self.env_spec, settings, compute_q_values, 1)
-        try:
-            metrics = evaluator.evaluate(episode_count, seed, {})
-            for error in evaluator.errors.values():
-                raise UsageError(f"--env {self.env_spec.name} failed: {error}")
-        finally:
-            evaluator.close()
-        unknown_count, exact_evaluator = len(unknown_states), ExactEvaluator(self.env_spec, [settings], False)
-        return metrics | exact_evaluator.evaluate(compute_q_values), exact_evaluator, unknown_count
+        return metrics, exact_evaluator, len(unknown_states)

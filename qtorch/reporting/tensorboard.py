@@ -23,6 +23,7 @@ from qtorch.config.schema import Settings, serialize_settings
 from qtorch.config.toml_file import format_toml
 from qtorch.reporting.console import escape_control_characters, format_diagnosis, format_summary
 from qtorch.reporting.event_records import encode_record
+from qtorch.reporting.offline_summary import format_offline_summary
 from qtorch.storage.run_directory import report_write_errors
 from qtorch.types import Point
 
@@ -105,7 +106,8 @@ class EventLog:
 
     def add_result(self, result: Mapping[str, Any]) -> None:
         """Add a finished training's summary and diagnosis to the Text tab."""
-        self.add_text("summary", result["steps"], "\n".join(format_summary(result)))
+        lines = (format_offline_summary if "data" in result else format_summary)(result)
+        self.add_text("summary", result["steps"], "\n".join(lines))
         diagnosis = textwrap.dedent("\n".join(format_diagnosis(result)))
         self.add_text("diagnosis", result["steps"], diagnosis or "No problem was detected.")
 

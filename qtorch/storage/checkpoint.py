@@ -34,6 +34,7 @@ class Checkpoint(TensorFile):
         with self.report_corruption():
             self.overrides = parse_toml(self.notes["settings"], self.path)
             self.observations, self.actions = restore_spaces(self.notes)
+            self.is_from_log = "data" in self.overrides
             self.finished = any(name.startswith("run.final.") for name in self.names)
             self.failures = {int(learner): str(reason) for learner, reason in self.notes["failures"].items()}
             self.step = int(self.read_tensor("run.schedule.steps").max())

@@ -121,7 +121,7 @@ def _group_configurations(configurations: Sequence[Configuration]) -> list[list[
     for index, configuration in enumerate(configurations):
         if plan := configuration.plan:
             shared = {name: value for name, value in vars(plan.settings).items() if name not in PER_LEARNER}
-            objects = [configuration.overrides.get(name) for name in ("agent", "network")]
+            objects = [configuration.overrides.get(name) for name in plan.code]
             has_decay = plan.settings.epsilon_decay is not None
             key = repr(
                 [shared, [callable(each) and id(each) for each in objects], has_decay, id(plan.env_spec)]

@@ -64,7 +64,7 @@ def serialize_job(job: Job, configuration: Configuration) -> bytes:
         overrides["map"] = plan.settings.map
     elif isinstance(env, str) and ":" not in env:
         registration = sources.find_registration(env)
-    for name in ("env", "network"):
+    for name in ("env", *plan.code):
         if isinstance(overrides.get(name), str) and sources.is_class_file(overrides[name]):
             overrides[name] = _register_by_value(sources.import_object(overrides[name]))
     if overrides.get("wrappers"):

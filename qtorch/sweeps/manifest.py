@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from qtorch.api.stored_settings import find_code_settings, require_named_code
 from qtorch.config.parsing import format_object_name, is_object_name, parse_literal
 from qtorch.config.schema import FIELDS, parse_settings
 from qtorch.config.toml_file import format_toml
@@ -17,7 +16,7 @@ from qtorch.reporting.console import quote_argument
 from qtorch.storage.run_directory import CONFIG, SWEEP, write_atomically
 from qtorch.sweeps.axes import Axes, VaryArgument, parse_axes
 from qtorch.sweeps.grid import Configuration
-from qtorch.training.plan import name_objects
+from qtorch.training.custom_code import find_code_settings, require_named_code
 
 _VERSION = 2
 
@@ -40,8 +39,9 @@ def _format_literal(value: Any) -> str:
 def _compute_configuration_fingerprint(configuration: Configuration) -> str:
     if configuration.plan is None:
         return ""
-    plan, agent = configuration.plan, configuration.overrides.get("agent")
-    return compute_fingerprint(plan.env_spec.fingerprint, agent if callable(agent) else None, plan.network)
+    code = dict(configuration.plan.code)
+    agent, network = code.pop("agent", None), code.pop("network", None)
+    return compute_fingerprint(configuration.plan.env_spec.fingerprint, agent, network, *code.values())
 
 
 def create_manifest(base: Mapping[str, Any], axes: Axes, configurations: Sequence[Configuration]) -> Manifest:
@@ -121,7 +121,7 @@ def restore_request(
 def find_varied_code(axes: Axes) -> list[str]:
     """Return the names of the custom code among the varied values."""
     varied = [{name: value} for name in axes if name in FIELDS for value in axes[name] if value is not None]
-    found = (find_code_settings(name_objects(each)) for each in varied)
+    found = (find_code_settings(each) for each in varied)
     return [str(item) for each in found for items in each.values() for item in items]
 
 

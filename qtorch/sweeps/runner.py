@@ -31,7 +31,6 @@ from qtorch.sweeps.jobs import ProgressCallback, ShardResult
 from qtorch.sweeps.manifest import create_manifest, find_varied_code, format_vary_flags, restore_request
 from qtorch.sweeps.results import Outcome, Sweep, rank_outcomes
 from qtorch.sweeps.scheduling import Workload, count_workers, get_job_threads
-from qtorch.training.plan import name_objects
 
 
 def sweep(
@@ -108,7 +107,7 @@ def _format_resume_hint(directory: Path | None, base: dict[str, Any], axes: Axes
     if directory is None:
         return ""
     words = [str(directory), *(format_vary_flags(axes) if find_varied_code(axes) else ())]
-    arguments = " ".join(map(quote_argument, words)) + format_code_flags(name_objects(base))
+    arguments = " ".join(map(quote_argument, words)) + format_code_flags(base)
     return f"; resume with: qtorch sweep --resume {arguments}"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qtorch.api.training import train
-from qtorch.config.schema import Overrides, Settings
+from qtorch.config.schema import CODE_SETTINGS, Overrides, Settings
 from qtorch.config.toml_file import format_toml
 from qtorch.reporting.tensorboard import EVENT_FILE_PATTERN
 from qtorch.storage.run_directory import CONFIG, MDP, report_write_errors, write_atomically
@@ -28,7 +28,7 @@ def _resolve_file(name: Any) -> Any:
 
 
 def _resolve_files(values: Overrides) -> dict[str, Any]:
-    resolved = {name: _resolve_file(values[name]) for name in ("env", "network") if values.get(name)}
+    resolved = {name: _resolve_file(values[name]) for name in CODE_SETTINGS if values.get(name)}
     if values.get("wrappers"):
         resolved["wrappers"] = tuple(map(_resolve_file, values["wrappers"]))
     return resolved

@@ -1,32 +1,40 @@
-"""From a user's overrides to a validated plan: an environment, complete settings and an agent."""
+"""From a user's overrides to a validated plan: an environment or a log, complete settings and an agent."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+__lazy_modules__ = ["qtorch.logs.dataset", "qtorch.offline.defaults", "qtorch.offline.environment"]
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from qtorch.agents.definition import AgentDefinition
 from qtorch.agents.factory import AgentFactory
-from qtorch.agents.registry import AGENTS, get_agent_definition
+from qtorch.agents.registry import AGENTS, applies_to_agent, get_agent_definition
 from qtorch.config import limits
 from qtorch.config.defaults import get_environment_metadata
-from qtorch.config.parsing import format_object_name, is_object_name, is_serializable
-from qtorch.config.schema import EPISODE_CAP, Overrides, Settings, format_flag
+from qtorch.config.parsing import is_serializable
+from qtorch.config.schema import EPISODE_CAP, Overrides, Settings, find_unmet_requirements, format_flag
 from qtorch.envs.gymnasium_env import index_seen_states
 from qtorch.envs.loading import load_env
-from qtorch.envs.sources import import_object
+from qtorch.envs.sources import get_signature
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.backends.selection import require_device
+from qtorch.logs.dataset import Dataset, load_dataset
+from qtorch.offline.defaults import choose_agent, get_log_defaults
+from qtorch.offline.environment import EnvAdapter
+from qtorch.training.custom_code import load_code, name_objects
 from qtorch.types import EnvSpec
 
 
 @dataclass(frozen=True)
 class Plan:
-    env_spec: EnvSpec
+    env_spec: EnvSpec  # for a log, only its name and its spaces
     settings: Settings
     definition: AgentDefinition
-    network: Any = None
+    code: Mapping[str, Any] = field(default_factory=dict)  # the caller's classes and functions, by setting
+    dataset: "Dataset | None" = None  # the log to learn from, instead of stepping `env_spec`
+    adapter: "EnvAdapter | None" = None  # to the environment that evaluates the log's policy
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "env_spec", index_seen_states(self.env_spec, self.settings.max_states))
@@ -35,30 +43,11 @@ class Plan:
     def agent_factory(self) -> AgentFactory:
         env_spec = self.env_spec
         return AgentFactory(
-            self.definition, self.settings, env_spec.observations, env_spec.actions, self.network
+            self.definition, self.settings, env_spec.observations, env_spec.actions, self.code
         )
 
 
-def load_network(network: Any) -> Any:
-    """`network` is what the caller passed: None, a class, or the text that names one."""
-    if is_object_name(network):
-        raise UsageError(f"the network {network} cannot be loaded by name; pass its class as network=")
-    return import_object(network, "--network") if isinstance(network, str) else network
-
-
-def name_objects(overrides: Overrides) -> dict[str, Any]:
-    """Replace the agent, network and wrapper objects by their names."""
-
-    def get_name(value: Any) -> Any:
-        return format_object_name(value) if callable(value) else value
-
-    result = {
-        name: get_name(value) if name in ("agent", "network") else value for name, value in overrides.items()
-    }
-    return result | ({"wrappers": tuple(map(get_name, result["wrappers"]))} if "wrappers" in result else {})
-
-
-def describe_env(env_spec: EnvSpec) -> dict[str, Any]:
+def _describe_env(env_spec: EnvSpec) -> dict[str, Any]:
     """Return the settings that load this environment again."""
     arguments = {key: value for key, value in env_spec.arguments.items() if is_serializable(value)}
     # If an argument cannot be stored, the name alone would load another environment.
@@ -67,31 +56,67 @@ def describe_env(env_spec: EnvSpec) -> dict[str, Any]:
 
 
 def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
-    """`env_spec`, if given, is the environment that `overrides` names, already loaded."""
-    definition = get_agent_definition(overrides.get("agent", Settings.agent))
-    _check_combination(overrides, definition)
+    """`env_spec`, if given, is the environment that a sweep has already loaded for `overrides`."""
+    _check_combination(overrides)
     require_device(overrides.get("device", Settings.device))
+    code = load_code(overrides)
+    if "data" in overrides:
+        if env_spec is not None:
+            raise UsageError(
+                "--data works only with train; to compare settings on a log, train once for each"
+            )
+        return _create_log_plan(overrides, code)
+    definition = _select_agent(overrides, code)
     env_spec = env_spec or load_env(overrides)
-    identity = {"agent": definition.name} | describe_env(env_spec)
-    settings = definition.create_settings(
-        _add_defaults(name_objects(overrides), definition, env_spec) | identity
-    )
-    plan = Plan(env_spec, settings, definition, load_network(overrides.get("network")))
+    values = _add_defaults(name_objects(overrides), definition, env_spec) | _describe_env(env_spec)
+    plan = Plan(env_spec, definition.create_settings(values), definition, code)
     validate_plan(plan)
     return plan
 
 
-def _check_combination(overrides: Overrides, definition: AgentDefinition) -> None:
-    """Refuse settings that contradict each other or would be ignored."""
-    if "data" in overrides:
-        raise UsageError("--data works only with train; to compare settings on a log, train once for each")
-    for name in sorted(overrides.keys() & {"columns", "pessimism"}):
-        raise UsageError(f"{format_flag(name)} needs --data")
+def _create_log_plan(overrides: Overrides, code: Mapping[str, Any]) -> Plan:
+    is_tabular = "agent" in overrides and "bins" in _select_agent(overrides, code).setting_names
+    prefer_finite = is_tabular and not overrides.keys() & {"bins", "bounds"}
+    dataset = load_dataset(overrides["data"], overrides.get("columns"), prefer_finite)
+    values = {"agent": choose_agent(overrides, dataset)} | name_objects(overrides) | {"data": dataset.name}
+    definition, adapter, time_limit = _select_agent(values, code), None, None
+    if "env" in overrides:
+        adapter = EnvAdapter(load_env(overrides), dataset.observations, dataset.actions, overrides)
+        values, time_limit = values | _describe_env(adapter.env_spec), adapter.env_spec.time_limit
+    spaces = (dataset.observations, dataset.actions)
+    env_spec = EnvSpec(dataset.name, "data", *spaces, time_limit, NotImplemented, uses_gymnasium=True)
+    defaults = get_log_defaults(values, dataset, _add_defaults(values, definition, env_spec))
+    defaults |= {"final_episodes": 100} | ({"alpha_end": None} if "alpha" in overrides else {})
+    return Plan(env_spec, definition.create_settings(defaults | values), definition, code, dataset, adapter)
+
+
+def _select_agent(overrides: Overrides, code: Mapping[str, Any]) -> AgentDefinition:
+    """Refuse the settings and arguments that the agent would ignore."""
+    definition = get_agent_definition(code.get("agent") or overrides.get("agent", Settings.agent))
     for name in sorted(overrides.keys() - definition.setting_names):
-        owners = " or ".join(each.name for each in AGENTS.values() if name in each.setting_names)
+        owners = " or ".join(agent for agent in AGENTS if applies_to_agent(name, agent)) or "file.py:Class"
         raise UsageError(
             f"{format_flag(name)} does not apply to --agent {definition.name}; it is for --agent {owners}"
         )
+    if "agent" in code:
+        arguments = overrides.get("agent_args", {})
+        if not is_serializable(arguments):
+            raise UsageError(
+                "each --agent-arg must be a number, text, or a list, tuple or dict of those, so that the run "
+                "can store it; bind other objects with functools.partial"
+            )
+        try:
+            get_signature(code["agent"]).bind(None, **arguments)
+        except TypeError as error:
+            raise UsageError(f"{definition.name}(setup, ...): {error}; check --agent-arg") from None
+    return definition
+
+
+def _check_combination(overrides: Overrides) -> None:
+    """Refuse settings that contradict each other or would be ignored."""
+    for name, reason in find_unmet_requirements(overrides).items():
+        if name in overrides:
+            raise UsageError(f"{format_flag(name)} {reason}")
     for first, second in (("steps", "episodes"), ("epsilon_decay", "epsilon_fraction")):
         if first in overrides and second in overrides:
             raise UsageError(f"give {format_flag(first)} or {format_flag(second)}, not both")
@@ -105,7 +130,7 @@ def _check_combination(overrides: Overrides, definition: AgentDefinition) -> Non
 
 
 def _add_defaults(overrides: Overrides, definition: AgentDefinition, env_spec: EnvSpec) -> dict[str, Any]:
-    metadata = _select(get_environment_metadata(env_spec.family, definition.name), definition.setting_names)
+    metadata = get_environment_metadata(env_spec.family, definition.name)
     if env_spec.uses_gymnasium or "episodes" in overrides:  # the listed budgets assume cheap steps
         metadata.pop("steps", None)
     if env_spec.distance > 100:  # the discount must reach the goal
@@ -130,10 +155,6 @@ def _add_defaults(overrides: Overrides, definition: AgentDefinition, env_spec: E
     values["epsilon_end"] = min(epsilon_end, epsilon_start)
     values["epsilon_start"] = max(epsilon_start, overrides.get("epsilon_end", 0.0))
     return values | dict(overrides)
-
-
-def _select(values: Overrides, names: Iterable[str]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name in names}
 
 
 def _get_evaluation_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
@@ -173,5 +194,6 @@ def validate_plan(plan: Plan) -> None:
 
 def get_default_settings(plan: Plan) -> Settings:
     """Return what the agent would use for this environment and behavior policy, given no other flag."""
-    overrides = _select({"exploration": plan.settings.exploration}, plan.definition.setting_names)
-    return replace(plan.settings, **_add_defaults(overrides, plan.definition, plan.env_spec))
+    settings = plan.settings
+    overrides = {} if "exploration" in settings.unused else {"exploration": settings.exploration}
+    return replace(settings, **_add_defaults(overrides, plan.definition, plan.env_spec))

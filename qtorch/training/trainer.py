@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from qtorch.config.schema import Settings
+from qtorch.errors import UsageError
+from qtorch.evaluation.coverage import compute_coverage
 from qtorch.evaluation.exact import ExactEvaluator
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.rollouts import SampledEvaluator
@@ -171,6 +173,9 @@ class Trainer:
         metrics = self.failures.mask_failed_learners(
             metrics | self.exact_evaluator.evaluate(self._q_function, is_final)
         )
+        if collector.visits is not None:
+            coverage = compute_coverage(collector.visits.visit_counts, self.plan.env_spec.mdp)
+            metrics["learning/coverage"] = torch.full_like(metrics["greedy/return"], coverage)
         self._best.update(metrics["greedy/return"], collector.agent.weights())
         if settings.stop_at is not None and not is_final:
             collector.schedule.stop(metrics["greedy/return"] >= settings.stop_at)
@@ -190,12 +195,27 @@ class Trainer:
             "learning/alpha": schedule.step_size[:, 0].cpu().double(),
             "learning/td_error": error_sum / error_count,
             "speed/steps_per_second": torch.full_like(return_sum, speed),
-        })  # fmt: skip
+        } | self._read_agent_metrics())  # fmt: skip
+
+    def _read_agent_metrics(self) -> Metrics:
+        """Return the scalars of the agent's optional `get_metrics`, each a number or [L]."""
+        metrics = {}
+        for name, value in getattr(self.collector.agent, "get_metrics", dict)().items():
+            values = torch.as_tensor(value).detach().cpu().double().flatten()
+            if len(values) not in (1, self.learner_count):
+                raise UsageError(
+                    f"get_metrics() must give {name!r} as a number or [L], not {len(values)} values"
+                )
+            metrics[f"agent/{name}"] = values.expand(self.learner_count).clone()
+        return metrics
 
     def get_mean_training_returns(self) -> Tensor:
         """Return each learner's mean return over all its training episodes, [L]."""
         episode_count, return_sum, *_ = self._get_totals()
         return return_sum / episode_count
+
+    def get_masks(self) -> Tensor | None:
+        return self.env.get_known_masks()
 
     def create_policy(self, learner: int = 0, best: bool = False) -> Policy:
         self.failures.require_learner(learner)
@@ -204,9 +224,7 @@ class Trainer:
             name: tensor.detach()[learner : learner + 1].clone() for name, tensor in weights.items()
         }
         wrapper_state = select_wrapper_state(self.env.get_wrapper_state(), learner)
-        return create_policy(
-            self.plan.agent_factory, learner_weights, self.env.get_known_masks(), wrapper_state
-        )
+        return create_policy(self.plan.agent_factory, learner_weights, self.get_masks(), wrapper_state)
 
     def state_dict(self) -> StateDict:
         state = {

@@ -82,3 +82,21 @@ def test_what_cannot_apply_is_refused(arguments, message, capsys):
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in Path().iterdir()) == ["log.csv", "run"]
+
+
+class NamedCorridor(Corridor):
+    action_names = ("Back", "Wait", "Forward")
+
+
+def test_text_actions_are_matched_by_the_environments_action_names():
+    log = {"state": [10, 11, 12, 13], "action": ["forward"] * 4, "reward": [0, 0, 0, 1]}
+    run = qtorch.train(data=log | {"next_state": [11, 12, 13, 14], "terminated": [0, 0, 0, 1]})
+    assert qtorch.evaluate(run, env=NamedCorridor, episodes=1)["greedy_length"] == 4
+    assert qtorch.evaluate(run, env=Corridor, episodes=1, action_names="a,b,forward")["greedy_length"] == 4
+    with pytest.raises(qtorch.UsageError, match="--action-names"):
+        qtorch.evaluate(run, env=Corridor)
+
+
+def test_every_setting_of_the_update_applies_to_a_log():
+    runs = [train_on_log(agent="mlp", steps=5, weight_decay=decay, backend="eager") for decay in (0, 50)]
+    assert runs[0].policy().q_table().tolist() != runs[1].policy().q_table().tolist()

@@ -1,0 +1,73 @@
+"""Training on a log, behind the part of `Trainer`'s interface that records a run."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.evaluation.failures import FailureLog
+from qtorch.inference.policy import Policy, create_policy
+from qtorch.kernels.backends.selection import limit_torch_threads
+from qtorch.kernels.random import derive_seed
+from qtorch.offline.learning import learn_from_log
+from qtorch.training.callbacks import Observer, Snapshot
+from qtorch.training.plan import Plan
+from qtorch.types import Metrics, StateDict, prefix_keys
+
+_SCORE_TAGS = ("exact/return", "greedy/return", "estimate/policy_value")  # in order of preference
+
+
+class LogTrainer:
+    """One learner, whose steps are updates. It has no state to store until it has finished."""
+
+    def __init__(self, plan: Plan, observers: Sequence[Observer]) -> None:
+        self.plan, self.observers = plan, [*observers]
+        self.step, self.failures = plan.settings.steps or 0, FailureLog(1)
+        self.final_metrics: Metrics = {}
+        self.finished = False
+
+    def run(self) -> None:
+        plan, settings, start_time = self.plan, self.plan.settings, time.perf_counter()
+        assert plan.dataset is not None
+        self.fallback_action = int(np.bincount(plan.dataset.action).argmax())
+        with limit_torch_threads(settings.threads or 1):
+            self.outcome = learn_from_log(plan.dataset, plan.agent_factory, self._report_progress)
+            self.seconds = time.perf_counter() - start_time
+            if plan.adapter is not None:
+                self.final_metrics, self.exact_evaluator, self.unknown_state_count = plan.adapter.evaluate(
+                    self.create_policy(), settings, derive_seed(settings.seed, 1), self.fallback_action
+                )
+        metrics_by_step = {self.step: self.final_metrics}
+        for tag, points in self.outcome.curves.items():
+            for step, value, _ in points:
+                metrics_by_step.setdefault(step, {})[tag] = torch.tensor([value], dtype=torch.float64)
+        for step, metrics in sorted(metrics_by_step.items()):
+            progress = step / self.step if step < self.step else 1.0
+            for observer in self.observers if metrics else ():
+                observer.on_snapshot(Snapshot(step, progress, metrics, self.create_policy))
+        self.finished = True
+
+    def _report_progress(self, update_count: int, progress: float) -> None:
+        for observer in self.observers:
+            observer.on_progress(update_count, progress, False)
+
+    @property
+    def scores(self) -> Tensor:
+        """The return in the environment if there is one, or else the estimate, or else NaN; [1]."""
+        scores = (self.final_metrics[tag] for tag in _SCORE_TAGS if tag in self.final_metrics)
+        return next(scores, torch.tensor([torch.nan], dtype=torch.float64))
+
+    def get_masks(self) -> Tensor | None:
+        return self.outcome.masks
+
+    def create_policy(self, learner: int = 0, best: bool = False) -> Policy:
+        self.failures.require_learner(learner)
+        return create_policy(self.plan.agent_factory, self.outcome.weights, self.outcome.masks)
+
+    def state_dict(self) -> StateDict:
+        weights, final = self.outcome.weights, self.final_metrics | {"score": self.scores}
+        return prefix_keys(
+            weights=weights, best=weights, final=final, schedule={"steps": torch.tensor([[self.step]])}
+        )
