@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
+    from qtorch.agents.tabular.rules import register_rule as register_rule
     from qtorch.api.evaluating import evaluate as evaluate
     from qtorch.api.exporting import export as export
     from qtorch.api.loading import load as load
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from qtorch.types import Transition as Transition
 
 _PUBLIC = {
+    "agents.tabular.rules": ["register_rule"],
     "kernels.exploration": ["epsilon_greedy"],
     "kernels.targets": ["best_value", "td_target"],
     "types": ["Agent", "Setup", "Transition"],

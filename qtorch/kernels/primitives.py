@@ -8,6 +8,7 @@ flat buffer. Float literals are float32 in both backends.
 
 import math
 from collections.abc import Callable, Iterable
+from operator import getitem, setitem
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -108,14 +109,6 @@ def gather(table: Value, index: Value) -> Value:
     return table.flatten(0, 1)[index].unbind(-1) if table.ndim == 3 else table.view(-1)[index]
 
 
-@scalar_form(load)
-def _(buffer: Any, index: Value) -> Value:
-    return buffer[index]
-
-
-SCALAR_FORMS[gather] = SCALAR_FORMS[load]
-
-
 def store(buffer: Tensor, index: Value, value: Value) -> None:
     """Write the loop's own element."""
     buffer.copy_(torch.stack(value, -1) if isinstance(value, tuple) else value)
@@ -126,12 +119,7 @@ def scatter(table: Value, index: Value, value: Value) -> None:
     table.view(-1)[index] = value.to(table.dtype)
 
 
-@scalar_form(store)
-def _(buffer: Any, index: Value, value: Value) -> None:
-    buffer[index] = value
-
-
-SCALAR_FORMS[scatter] = SCALAR_FORMS[store]
+SCALAR_FORMS |= {load: getitem, gather: getitem, store: setitem, scatter: setitem}
 
 
 def copy_row(destination: Tensor, row: Value, source: Tensor, source_row: Value, width: int) -> None:

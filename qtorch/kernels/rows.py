@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.kernels.primitives import Value, scalar_form, to_double, to_float, where
+from qtorch.kernels.primitives import Value, scalar_form, to_double, to_float, to_index
 
 type Row = Any
 
@@ -23,25 +23,6 @@ class _StoredRow(NamedTuple):
 
     def get(self, action: int) -> Value:
         return self.table[self.offset + action]
-
-
-class _MeanRow(NamedTuple):
-    first: Row
-    second: Row
-    length: int
-
-    def get(self, action: int) -> Value:
-        return (self.first.get(action) + self.second.get(action)) * 0.5
-
-
-class _SelectedRow(NamedTuple):
-    condition: bool
-    if_true: Row
-    if_false: Row
-    length: int
-
-    def get(self, action: int) -> Value:
-        return where(self.condition, self.if_true.get(action), self.if_false.get(action))
 
 
 class _MappedRow(NamedTuple):
@@ -70,26 +51,11 @@ def _(table: Any, row: Value, action_count: int) -> Row:
     return _StoredRow(table, row * action_count, action_count)
 
 
-def average_rows(first: Row, second: Row) -> Row:
-    return (first + second) * 0.5
-
-
-@scalar_form(average_rows)
-def _(first: Row, second: Row) -> Row:
-    return _MeanRow(first, second, first.length)
-
-
-def select_row(condition: Value, if_true: Row, if_false: Row) -> Row:
-    return torch.where(condition.unsqueeze(-1), if_true, if_false)
-
-
-@scalar_form(select_row)
-def _(condition: Value, if_true: Row, if_false: Row) -> Row:
-    return _SelectedRow(condition, if_true, if_false, if_true.length)
-
-
 def map_row(function: Callable[..., Value], q: Row, mask: Row, parameters: tuple[Value, ...]) -> Row:
-    """Apply `function(value, allowed, *parameters)` to each action. Each parameter is [L, N] or [L, 1]."""
+    """Apply `function(value, allowed, *parameters)` to each action. Each parameter is [L, N] or [L, 1].
+
+    `mask` may also be a second row of values.
+    """
     allowed = q.new_ones((), dtype=torch.bool) if mask is None else mask
     return function(q, allowed, *(parameter.unsqueeze(-1) for parameter in parameters))
 
@@ -105,7 +71,8 @@ def get_action_value(q: Row, action: Value) -> Value:
 
 @scalar_form(get_action_value)
 def _(q: Row, action: Value) -> Value:
-    return q.get(action)
+    # A user's rule may pass any index. A kernel cannot contain `raise`, but a tuple checks its bounds.
+    return q.get((action,)[to_index((action < 0) | (action >= q.length))])
 
 
 def reduce_max(row: Row) -> Value:

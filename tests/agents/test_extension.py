@@ -17,16 +17,30 @@ from qtorch.kernels.rows import reduce_sum
 MDP = qtorch.FiniteMDP([[[1], [1]]] * 2, 1, [[[0], [0]], [[2], [6]]], [[[0], [0]], [[1], [1]]])
 
 
-def compute_mean_value(next_state):
-    return reduce_sum(next_state.q) / 2.0
+BEST_WEIGHT = 0.0
+
+
+def compute_mixed_value(next_state):
+    mean = reduce_sum(next_state.q) / 2.0
+    return mean + BEST_WEIGHT * (qtorch.best_value(next_state.q, mask=next_state.mask) - mean)
 
 
 @pytest.mark.parametrize("backend", ["eager", "fused"])
-def test_a_registered_td_target_runs_on_both_backends(backend, monkeypatch):
-    monkeypatch.setattr(rules, "RULES", dict(rules.RULES))
-    rules.register_rule("mean", rules.Rule(compute_mean_value))
-    run = train(env=MDP, rule="mean", gamma=0.5, alpha=1, epsilon_end=1, steps=100, evals=1, backend=backend)
-    assert run.policy().q_table().tolist() == [[2, 2], [2, 6]]
+def test_a_registered_rule_runs_on_both_backends_with_its_current_globals(backend, monkeypatch):
+    monkeypatch.setitem(rules.RULES, "mixed", None)  # so that it is removed afterwards
+    qtorch.register_rule("mixed", compute_mixed_value)
+    settings = {"gamma": 0.5, "alpha": 1, "epsilon_end": 1, "steps": 100, "evals": 1, "backend": backend}
+    for weight, expected in ((0.0, 2), (1.0, 3)):
+        monkeypatch.setitem(globals(), "BEST_WEIGHT", weight)
+        q = train(env=MDP, rule="mixed", **settings).policy().q_table()
+        assert q.tolist() == [[expected, expected], [2, 6]]
+
+
+@pytest.mark.parametrize(("name", "rule"), [("q", compute_mixed_value), ("constant", 1.0)])
+def test_an_invalid_rule_is_not_registered(name, rule):
+    with pytest.raises(qtorch.UsageError, match=name):
+        qtorch.register_rule(name, rule)
+    assert rules.RULES == rules.BUILT_IN_RULES
 
 
 def test_a_registered_agent_trains_and_loads_by_name(monkeypatch):

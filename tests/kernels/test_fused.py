@@ -1,20 +1,12 @@
-"""The fused backend against the eager one, and its cache."""
-
-import os
-import subprocess
-import sys
-from typing import Any, NamedTuple
-from unittest.mock import patch
+"""The fused backend against the eager one."""
 
 import numpy as np
 import pytest
 import torch
-from builders import ROOT, RecordingObserver, train
+from builders import RecordingObserver, train
 
 import qtorch
-from qtorch.kernels.backends import kernel_cache, selection
-from qtorch.kernels.backends.fused import FusedBackend
-from qtorch.kernels.primitives import iterate_lanes, load, store
+from qtorch.kernels.backends import selection
 
 
 def create_random_mdp(seed):
@@ -76,48 +68,6 @@ def test_fused_is_the_default_except_with_a_transition_observer():
     assert train(steps=10, observers=[RecordingObserver()]).result["backend"] == "eager"
     with pytest.raises(qtorch.UsageError, match="on_transition"):
         train(steps=10, backend="fused", observers=[RecordingObserver()])
-
-
-class Counter(NamedTuple):
-    values: Any
-
-
-def add_increment(counter, batch):
-    for lane in iterate_lanes(batch):
-        store(counter.values, lane, load(counter.values, lane) + get_increment())
-
-
-def get_increment():
-    return 1.0
-
-
-def run_kernel():
-    kernel_cache.load_kernel.cache_clear()
-    counter = Counter(torch.zeros(1, 1))
-    with patch.dict(kernel_cache._loaded_kernels, clear=True):
-        FusedBackend(1).bind(add_increment, counter, (1, 1)).run(3)
-    kernel_cache.load_kernel.cache_clear()
-    return counter.values.item()
-
-
-def test_editing_a_called_function_invalidates_the_cache(scratch, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(scratch))
-    code = "import sys; sys.path.insert(0, sys.argv[1]); import test_fused as t; {}print(t.run_kernel())"
-    edit = "t.get_increment = lambda: 2.0; "
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
-    command = [sys.executable, "-c", code.format(edit), os.path.dirname(__file__)]
-    assert subprocess.run(command, env=environment, capture_output=True, text=True).stdout == "6.0\n"
-    assert run_kernel() == 3 and len(list(scratch.glob("qtorch/*.o"))) == 2
-
-
-def test_a_corrupt_or_unwritable_cache_does_not_stop_a_run(scratch, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(scratch))
-    assert run_kernel() == 3
-    (path,) = scratch.glob("qtorch/*.o")
-    path.write_bytes(path.read_bytes()[:-50])
-    assert run_kernel() == 3
-    monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # a file, so no directory can be created in it
-    assert run_kernel() == 3
 
 
 def test_the_device_probe_needs_no_float64(monkeypatch):

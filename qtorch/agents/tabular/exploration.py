@@ -14,7 +14,7 @@ from qtorch.kernels.exploration import (
     sample_boltzmann_action,
 )
 from qtorch.kernels.primitives import Value, load, sqrt, store, to_double, to_float, where
-from qtorch.kernels.rows import Row, select_row
+from qtorch.kernels.rows import Row, map_row
 from qtorch.types import Setup
 
 NOVELTY_DISCOUNT = 0.99
@@ -69,6 +69,10 @@ def compute_novelty_bonus(visit_count: Value) -> Value:
     return to_float(1.0 / sqrt(to_double(visit_count) + 1.0))
 
 
+def _select(if_true: Value, if_false: Value, condition: Value) -> Value:
+    return where(condition, if_true, if_false)
+
+
 class CountExploration(NamedTuple):
     """A fraction ε of the episodes is greedy in the novelty table U, and the rest are nearly greedy in Q.
 
@@ -82,10 +86,12 @@ class CountExploration(NamedTuple):
 
     def select_action(self, choice: Choice) -> Value:
         directed = load(self.episode_uniforms, choice.lane) < choice.epsilon
-        values = select_row(directed, self.novelty.get_action_values(choice.learner, choice.state), choice.q)
-        return epsilon_greedy(
-            values, choice.mask, where(directed, 0.0, self.exploiting_epsilon), choice.uniform
+        novelty = self.novelty.get_action_values(choice.learner, choice.state)
+        values, epsilon = (
+            map_row(_select, novelty, choice.q, (directed,)),
+            where(directed, 0.0, self.exploiting_epsilon),
         )
+        return epsilon_greedy(values, choice.mask, epsilon, choice.uniform)
 
     def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
         return compute_epsilon_greedy_value(q, mask, self.exploiting_epsilon)

@@ -12,7 +12,7 @@ from qtorch.config.schema import Settings
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.discretizer import Discretizer, StateIndexer, compute_states, create_discretizer
 from qtorch.kernels.primitives import Static, Value, where
-from qtorch.kernels.rows import Row, average_rows, gather_row
+from qtorch.kernels.rows import Row, gather_row, map_row
 from qtorch.spaces import Observations
 from qtorch.types import Setup, StateDict
 
@@ -37,6 +37,10 @@ class QTable(NamedTuple):
         return first_row, first_row
 
 
+def _average(first: Value, second: Value) -> Value:
+    return (first + second) * 0.5
+
+
 class DoubleQTable(NamedTuple):
     """Two estimates (van Hasselt 2010). A random one learns, and the policy uses their mean."""
 
@@ -47,7 +51,9 @@ class DoubleQTable(NamedTuple):
     def get_action_values(self, learner: Value, state: Value) -> Row:
         row = 2 * learner * self.state_count + state
         first = gather_row(self.values, row, self.action_count)
-        return average_rows(first, gather_row(self.values, row + self.state_count, self.action_count))
+        return map_row(
+            _average, first, gather_row(self.values, row + self.state_count, self.action_count), ()
+        )
 
     def select_estimate(self, learner: Value, uniform: Value) -> tuple[Value, Value]:
         first_row, offset = 2 * learner * self.state_count, where(uniform < 0.5, self.state_count, 0)

@@ -1,7 +1,8 @@
 """The rules of `--rule`. Each differs only in V(s′) (Sutton and Barto, sections 6.4 to 6.7)."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from inspect import isfunction
+from typing import Any, NamedTuple
 
 from qtorch.errors import UsageError
 from qtorch.kernels.exploration import sample_candidate_action
@@ -39,15 +40,22 @@ def compute_double_value(next_state: NextState) -> Value:
     return get_action_value(next_state.other_q, action)
 
 
-RULES = {
+BUILT_IN_RULES = {
     "q": Rule(compute_max_value),
     "double": Rule(compute_double_value, estimate_count=2),
     "sarsa": Rule(compute_sampled_value, on_policy=True, samples_next_action=True),
     "expected-sarsa": Rule(compute_expected_value, on_policy=True),
 }
+RULES = dict(BUILT_IN_RULES)
 
 
-def register_rule(name: str, rule: Rule) -> None:
+def register_rule(name: str, rule: Callable[[NextState], Value] | Rule, **options: Any) -> None:
+    """Make `rule=name` use V(s′) = `rule(next_state)`. `options` are the other fields of Rule."""
+    rule = rule._replace(**options) if isinstance(rule, Rule) else Rule(rule, **options)
+    if name in BUILT_IN_RULES:
+        raise UsageError(f"{name!r} is a built-in rule; register yours under another name")
+    if not isfunction(rule.compute_next_value) or rule.estimate_count not in (1, 2):
+        raise UsageError(f"the rule {name!r} must be a function (def or lambda), with estimate_count 1 or 2")
     RULES[name] = rule
 
 

@@ -77,9 +77,10 @@ class _FusedRunner:
         if len(blocks) == 1:
             return self._function(blocks[0])
         with ThreadPoolExecutor(len(blocks) - 1) as pool:
-            for block in blocks[1:]:
-                pool.submit(self._function, block)
+            futures = [pool.submit(self._function, block) for block in blocks[1:]]
             self._function(blocks[0])
+            for future in futures:
+                future.result()
 
 
 class _StageCall(NamedTuple):

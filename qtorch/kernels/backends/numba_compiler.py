@@ -1,30 +1,48 @@
-"""Translating a kernel to LLVM IR with Numba. It is imported only when the cache has no entry."""
+"""Compiling a kernel with Numba. This module is imported only when the cache has no entry.
+
+`numba.njit` would optimize and link each function alone, which is slow and prevents vectorization, and its
+cached code cannot be loaded without importing Numba. This module therefore drives Numba's compiler pipeline,
+which is not a stable interface, and pyproject.toml bounds the versions of Numba and llvmlite.
+"""
 
 import inspect
 import operator
-from collections.abc import Iterator
+import re
 from functools import cache
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir as llvm_ir
-from numba import from_dtype, typeof
-from numba.core import codegen, compiler, ir, types
+from numba import from_dtype, typeof, types
+from numba.core import codegen, compiler, ir
 from numba.core.analysis import compute_cfg_from_blocks
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, register_pass
-from numba.core.ir_utils import build_definitions, get_definition, guard
+from numba.core.ir_utils import get_definition, guard
 from numba.core.registry import cpu_target
-from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate
 from numba.core.untyped_passes import IRProcessing
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import infer_getattr, lower_builtin, models, register_model
 
-from qtorch.kernels.backends.signature import Buffer, Constant, Node, Record, Scalar
+from qtorch.errors import UsageError
+from qtorch.kernels.backends.signature import (
+    LITERAL_TYPES,
+    Buffer,
+    Constant,
+    Node,
+    Record,
+    Scalar,
+    find_user_code,
+    iterate_nodes,
+)
 from qtorch.kernels.backends.simd_intrinsics import INTRINSICS
 from qtorch.kernels.primitives import SCALAR_FORMS
 
+_LIBRARY_MODULES = ("builtins", "math", "numpy", "_operator")  # Numba implements their functions
+# These symbols exist only in a process that has imported Numba, or stand for an address in this one.
+_PROCESS_SYMBOL = re.compile(r"numba[._]|NRT_|_?Py")
 _INT64 = llvm_ir.IntType(64)
 
 
@@ -56,14 +74,35 @@ def _store_element(context: Any, builder: Any, signature: Any, arguments: Any) -
 
 
 def _translate_value(value: Any) -> Any:
-    """Return what a constant or a global means inside a kernel."""
-    if type(value) is float:
+    """Return what a constant or a global means inside a kernel. Refuse whatever `hash_code` cannot follow."""
+    if isinstance(value, float):
         return np.float32(value)  # as in torch, where a Python float does not widen a float32 tensor
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(_translate_value, value))
+    if isinstance(value, LITERAL_TYPES | np.generic | np.ndarray):
+        return value
     if callable(value):
         value = SCALAR_FORMS.get(value, value)
-    if isinstance(value, FunctionType) and value not in INTRINSICS:
-        _get_function_type(value)
-    return value
+        if isinstance(value, FunctionType) and value not in INTRINSICS:
+            _get_function_type(value)
+        if isinstance(value, FunctionType) or hasattr(value, "_fields"):
+            return value
+        if getattr(value, "__module__", None) in _LIBRARY_MODULES:
+            return value
+    raise TypeError(f"its {type(value).__name__} object is not a number, a tuple, a NumPy array or a kernel")
+
+
+def _translate_block(block: Any, modules: dict[str, ModuleType]) -> None:
+    """Translate each constant, global and `module.attribute`. `modules` is by variable name."""
+    for assignment in block.find_insts(ir.Assign):
+        source = assignment.value
+        if getattr(source, "op", "") == "getattr" and source.value.name in modules:
+            value = getattr(modules[source.value.name], source.attr)
+            assignment.value = source = ir.Global(source.attr, value, source.loc)
+        if isinstance(source, ir.Const | ir.Global | ir.FreeVar):
+            if isinstance(source.value, ModuleType):  # any use but reading an attribute then fails to compile
+                modules[assignment.target.name], source.value = source.value, None
+            source.value = _translate_value(source.value)
 
 
 def _infer_type(function_ir: Any, variable: Any, argument_types: Any) -> Any:
@@ -98,10 +137,9 @@ class _TranslateKernel(FunctionPass):
 
     def run_pass(self, state: Any) -> bool:
         function_ir = state.func_ir
+        modules: dict[str, ModuleType] = {}
         for block in function_ir.blocks.values():
-            for assignment in block.find_insts(ir.Assign):
-                if isinstance(source := assignment.value, ir.Const | ir.Global | ir.FreeVar):
-                    source.value = _translate_value(source.value)
+            _translate_block(block, modules)
             branch = block.terminator
             if isinstance(branch, ir.Branch):
                 condition = _evaluate_none_test(function_ir, branch, state.args)
@@ -109,19 +147,25 @@ class _TranslateKernel(FunctionPass):
                     block.body[-1] = ir.Jump(branch.truebr if condition else branch.falsebr, branch.loc)
         for label in compute_cfg_from_blocks(function_ir.blocks).dead_nodes():
             del function_ir.blocks[label]
-        function_ir._definitions = build_definitions(function_ir.blocks)
         return True
 
 
-class _UnoptimizedLibrary(codegen.JITCodeLibrary):
-    """Collects IR only. Optimizing each function alone is slow, and prevents vectorization."""
+class _UnlinkedLibrary(codegen.JITCodeLibrary):
+    """Collects the LLVM assembly of a function and of those that it calls."""
 
-    def _optimize_functions(self, module: Any) -> None: ...
+    def __init__(self, name: str) -> None:
+        super().__init__(cpu_target.target_context.codegen(), name)
+        self.sources: dict[str, None] = {}  # an ordered set
 
-    def _optimize_final_module(self) -> None: ...
+    def add_ir_module(self, module: Any) -> None:
+        self.sources[str(module)] = None
 
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
+    def add_linking_library(self, library: Any) -> None:
+        if isinstance(library, _UnlinkedLibrary):
+            self.sources |= library.sources
+        else:  # one of Numba's own functions; the base class finalizes it
+            super().add_linking_library(library)
+            self.sources[library.get_llvm_str()] = None
 
 
 class _KernelCompiler(compiler.CompilerBase):
@@ -135,37 +179,49 @@ class _KernelCompiler(compiler.CompilerBase):
 @cache
 def _compile_function(function: FunctionType, argument_types: tuple[Any, ...]) -> Any:
     flags: Any = compiler.Flags()
-    context = cpu_target.target_context
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
-    flags.forceinline, flags.nrt, flags.error_model = True, False, "numpy"
-    library = _UnoptimizedLibrary(context.codegen(), function.__qualname__)
-    result = compiler.compile_extra(
-        cpu_target.typing_context,
-        context,
-        function,
-        argument_types,
-        None,
-        flags,
-        {},
-        library,
-        _KernelCompiler,
-    )
-    context.insert_user_function(function, result.fndesc, [library])
+    flags.forceinline, flags.boundscheck, flags.nrt, flags.error_model = True, True, False, "numpy"
+    contexts, library = (cpu_target.typing_context, cpu_target.target_context), _UnlinkedLibrary("kernel")
+    try:
+        code = function.__code__
+        if code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+            raise TypeError("it has keyword-only or variadic parameters")
+        pipeline = _KernelCompiler(*contexts, library, argument_types, None, flags, {})
+        result = pipeline.compile_extra(function)
+    except UsageError:  # from a function that this one calls
+        raise
+    except Exception as error:
+        lines = re.sub(r"\x1b\[\d+m|Failed in .* pipeline.*", "", str(error)).strip().splitlines()
+        raise _create_error(function.__qualname__, "".join(lines[:1])[:100]) from error
+    cpu_target.target_context.insert_user_function(function, result.fndesc, [library])
     return result
+
+
+def _create_error(name: str, cause: str) -> UsageError:
+    return UsageError(
+        f"the fused backend cannot compile {name} ({cause}); "
+        "use only operators and the functions of qtorch.kernels in it, or use --backend eager"
+    )
 
 
 @cache
 def _create_template(function: FunctionType, owner: Any = None) -> Any:
     """`owner` is the type of `self`, for a method."""
     python_signature = inspect.signature(function)
-    defaults = [parameter.default for parameter in python_signature.parameters.values()]
 
     class Template(AbstractTemplate):
         key = function
 
         def generic(self, arguments: Any, keywords: Any) -> Any:
-            given = [owner] * (owner is not None) + [types.unliteral(argument) for argument in arguments]
-            argument_types = (*given, *map(typeof, defaults[len(given) :]))
+            try:
+                bound = python_signature.bind(*[owner] * (owner is not None), *arguments, **keywords)
+            except TypeError as error:
+                raise _create_error(f"a call of {function.__qualname__}", str(error)) from None
+            bound.apply_defaults()
+            argument_types = tuple(
+                types.unliteral(each) if isinstance(each, types.Type) else _get_type(Constant(each))
+                for each in bound.arguments.values()
+            )
             signature = _compile_function(function, argument_types).signature.replace(pysig=python_signature)
             return signature if owner is None else signature.as_method()
 
@@ -219,46 +275,53 @@ def _build_value(node: Node, builder: Any, arguments: Any) -> Any:
     return builder.bitcast(value, context.get_value_type(node_type))
 
 
-def _iterate_leaves(node: Node) -> Iterator[Node]:
-    if isinstance(node, Record):
-        for field in node.fields:
-            yield from _iterate_leaves(field)
-    else:
-        yield node
-
-
-@global_compiler_lock
-def translate_kernel(function: FunctionType, signature: Node, entry_point: str) -> llvm.ModuleRef:
-    """Return a module whose `entry_point(int64* arguments)` calls `function(state)`."""
-    context = cpu_target.target_context
-    cpu_target.typing_context.refresh()
-    context.refresh()
-    result = _compile_function(function, (_get_type(signature),))
-    leaves = {leaf.argument: leaf for leaf in _iterate_leaves(signature) if isinstance(leaf, Buffer | Scalar)}
+def _create_entry_module(result: Any, signature: Node) -> llvm.ModuleRef:
+    """Return a module whose `run_kernel(int64* arguments)` returns whether `result(state)` raised."""
+    context, status_type = cpu_target.target_context, llvm_ir.IntType(32)
+    leaves = {node.argument: node for node in iterate_nodes(signature) if isinstance(node, Buffer | Scalar)}
     is_buffer = [isinstance(leaves[index], Buffer) for index in range(len(leaves))]
     parameter_types = [llvm_ir.IntType(8).as_pointer() if buffer else _INT64 for buffer in is_buffer]
-    module = context.create_module(entry_point)
+    module = context.create_module("entry")
 
     # Each buffer becomes a `noalias` parameter, which lets LLVM vectorize the loops over lanes.
-    body = llvm_ir.Function(module, llvm_ir.FunctionType(llvm_ir.VoidType(), parameter_types), "body")
+    body = llvm_ir.Function(module, llvm_ir.FunctionType(status_type, parameter_types), "body")
     body.attributes.add("noinline")
     for parameter, buffer in zip(body.args, is_buffer, strict=True):
         if buffer:
             parameter.add_attribute("noalias")
     builder = llvm_ir.IRBuilder(body.append_basic_block())
     state = _build_value(signature, builder, body.args)
-    context.call_internal_no_propagate(builder, result.fndesc, result.signature, [state])
-    builder.ret_void()
+    status, _ = context.call_internal_no_propagate(builder, result.fndesc, result.signature, [state])
+    builder.ret(builder.zext(status.is_error, status_type))
 
-    entry = llvm_ir.Function(
-        module, llvm_ir.FunctionType(llvm_ir.VoidType(), [_INT64.as_pointer()]), entry_point
-    )
+    entry = llvm_ir.Function(module, llvm_ir.FunctionType(status_type, [_INT64.as_pointer()]), "run_kernel")
     builder = llvm_ir.IRBuilder(entry.append_basic_block())
     words = [builder.load(builder.gep(entry.args[0], [_INT64(index)])) for index in range(len(leaves))]
     pairs = zip(words, parameter_types, strict=True)
-    builder.call(body, [word if kind is _INT64 else builder.inttoptr(word, kind) for word, kind in pairs])
-    builder.ret_void()
+    arguments = [word if kind is _INT64 else builder.inttoptr(word, kind) for word, kind in pairs]
+    builder.ret(builder.call(body, arguments))
+    return llvm.parse_assembly(str(module))
 
-    linked = llvm.parse_assembly(str(module))
-    linked.link_in(result.library._get_module_for_linking(), preserve=True)
-    return linked
+
+@global_compiler_lock
+def compile_kernel(function: FunctionType, signature: Node, machine: llvm.TargetMachine) -> bytes:
+    """Return an object file whose `run_kernel` calls `function(state)`."""
+    cpu_target.typing_context.refresh()
+    cpu_target.target_context.refresh()
+    if find_user_code(signature):  # it may have changed, and its callers contain it
+        _compile_function.cache_clear()
+    result = _compile_function(function, (_get_type(signature),))
+    module = _create_entry_module(result, signature)
+    for source in result.library.sources:
+        module.link_in(llvm.parse_assembly(source))
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and not symbol.name.startswith(("run_kernel", "numba.dynamic")):
+            symbol.linkage = "internal"  # so that it is removed once it is inlined
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_interleaving = False  # doubles the code size and gains nothing measurable
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    for symbol in (*module.functions, *module.global_variables):
+        if _PROCESS_SYMBOL.match(symbol.name):
+            raise _create_error("a kernel", f"it needs {symbol.name} from Numba's runtime")
+    return machine.emit_object(module)

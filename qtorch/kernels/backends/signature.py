@@ -4,12 +4,15 @@ import hashlib
 import struct
 from collections.abc import Iterator
 from functools import cache
-from types import CodeType, FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from qtorch.kernels.primitives import SCALAR_FORMS, Static
+
+LITERAL_TYPES = int | float | str | bytes | slice | None  # their `repr` identifies them
 
 
 class Buffer(NamedTuple):
@@ -54,7 +57,8 @@ def split_state(state: Any) -> tuple[Node, list[int]]:
 
     def visit(value: Any, static: bool) -> Node:
         if isinstance(value, Tensor):
-            assert value.is_contiguous() and value.is_cpu, "a kernel needs contiguous CPU tensors"
+            if not (value.is_contiguous() and value.is_cpu):
+                raise ValueError("a fused kernel needs contiguous CPU tensors")
             address = value.data_ptr() or id(value)  # an empty tensor has no address
             if address not in indices:
                 indices[address] = add_argument(address)
@@ -71,40 +75,61 @@ def split_state(state: Any) -> tuple[Node, list[int]]:
     return visit(state, False), arguments
 
 
-def hash_signature(signature: Node) -> str:
-    """Hash a signature with the code of everything that it can call, so an edit changes the hash."""
-    return hashlib.sha256("\n".join(_describe(signature, set())).encode()).hexdigest()
+def iterate_nodes(node: Node) -> Iterator[Node]:
+    yield node
+    if isinstance(node, Record):
+        for field in node.fields:
+            yield from iterate_nodes(field)
 
 
-def _describe(value: Any, visited: set[Any]) -> Iterator[str]:
-    if isinstance(value, tuple):
-        yield f"{type(value).__name__} {len(value)}"
-        for item in value:
-            yield from _describe(item, visited)
-    elif isinstance(value, CodeType):
-        yield f"{value.co_code.hex()} {value.co_names} {value.co_varnames}"
-        yield from _describe(value.co_consts, visited)
-    elif isinstance(value, FunctionType | type):
-        yield value.__qualname__
-        if value not in visited:
-            visited.add(value)
-            yield from _describe(_find_dependencies(value), visited)
-    elif isinstance(value, int | float | str | None):
-        yield repr(value)
-    else:  # a module or a builtin
-        yield getattr(value, "__name__", type(value).__name__)
+@cache
+def find_user_code(signature: Node) -> tuple[Any, ...]:
+    """Return the functions and classes of a signature that are defined outside qtorch."""
+    heads = [node[0] for node in iterate_nodes(signature)]  # a Constant's value, or a Record's class
+    return tuple(head for head in heads if callable(head) and not head.__module__.startswith("qtorch."))
 
 
-def _find_dependencies(value: Any) -> tuple[Any, ...]:
-    if isinstance(value, type):
-        if not issubclass(value, tuple):
-            return ()
-        members = [member for name, member in vars(value).items() if isinstance(member, FunctionType)]
-        return (value._fields, *(member for member in members if member.__module__ == value.__module__))  # type: ignore[attr-defined]
-    function: Any = SCALAR_FORMS.get(value, value)
-    if not isinstance(function, FunctionType):
-        return (function,)
-    code = function.__code__
-    global_values = [function.__globals__[name] for name in code.co_names if name in function.__globals__]
-    closure = [cell.cell_contents for cell in function.__closure__ or ()]
-    return (code, function.__defaults__, *global_values, *closure)
+def hash_code(root: Any) -> str:
+    """Hash a value with the code of every function in it, and everything that this code can call or read."""
+    parts: list[Any] = []
+    visit_order: dict[Any, int] = {}
+
+    def describe(value: Any, names: tuple[str, ...]) -> None:
+        """`names` are the attributes that may be read from a module."""
+        if isinstance(value, np.ndarray | np.generic):
+            parts.append((value.dtype.descr, value.shape, hashlib.sha256(value.tobytes()).digest()))
+        elif isinstance(value, LITERAL_TYPES):
+            parts.append(value)
+        elif isinstance(value, tuple):
+            parts.append(len(value))
+            for item in (type(value), *value):
+                describe(item, names)
+        elif isinstance(value, FunctionType | type | ModuleType):
+            key = (value, names) if isinstance(value, ModuleType) else value
+            is_new = key not in visit_order
+            parts.append((value.__name__, visit_order.setdefault(key, len(visit_order))))
+            if is_new:
+                describe(*_find_dependencies(value, names))
+        else:  # a library's function; the compiler refuses any other object
+            parts.append(str(getattr(value, "__name__", type(value).__name__)))
+
+    describe(root, ())
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _find_dependencies(value: Any, names: tuple[str, ...]) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+    """Return what a function, class or module refers to, and the attribute names that apply to those."""
+    value = SCALAR_FORMS.get(value, value)
+    if isinstance(value, ModuleType):
+        return tuple(getattr(value, name, None) for name in names), names
+    if hasattr(value, "_fields"):
+        methods = [each for each in vars(value).items() if isinstance(each[1], FunctionType)]
+        methods = [each for each in methods if each[1].__module__ == value.__module__]
+        return (value._fields, *value._field_defaults.values(), *methods), ()
+    if not isinstance(value, FunctionType):
+        return (value.__name__,), ()
+    code = value.__code__
+    global_values = [value.__globals__.get(name) for name in code.co_names]
+    closure = [cell.cell_contents for cell in value.__closure__ or ()]
+    body = (code.co_code, code.co_names, code.co_varnames, code.co_consts, value.__defaults__)
+    return (*body, *global_values, *closure), code.co_names
