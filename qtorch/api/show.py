@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-import torch
+from gymnasium.error import DependencyNotInstalled
 from PIL.Image import Image
 
 from qtorch.api.loading import load, load_agent_factory, load_weights
@@ -19,28 +18,18 @@ from qtorch.envs.loading import create_renderable_env
 from qtorch.errors import UsageError
 from qtorch.inference.policy import Policy, create_policy
 from qtorch.kernels.backends.selection import limit_torch_threads
-from qtorch.reporting.animations import record_greedy_path, render_episode, render_path
+from qtorch.reporting import animations, plots
 from qtorch.reporting.console import format_scores, format_table
 from qtorch.reporting.history import Frame, ValueHistory, compute_greedy_values
-from qtorch.reporting.layouts import StateLayout
 from qtorch.reporting.offline_show import show_offline_run
-from qtorch.reporting.plots import (
-    Line,
-    append_image,
-    create_figure,
-    plot_lines,
-    save_animation,
-    save_figure,
-    select_step_scale,
-)
 from qtorch.reporting.policy_text import format_policy
-from qtorch.reporting.q_tables import create_q_table, format_q_table, write_q_table
-from qtorch.reporting.state_images import compute_value_range, render_values, render_visits
+from qtorch.reporting.q_tables import write_q_table
+from qtorch.reporting.state_figures import StateFigure, animate_states, compute_figure_size
+from qtorch.reporting.state_images import create_views
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import PathLike, create_directory, create_subdirectory
-from qtorch.types import Curves, EnvSpec
+from qtorch.types import Curves
 
-_HISTORY_FRAME_MILLISECONDS = 350
 _FINITE_STEP_MILLISECONDS, _CONTINUOUS_STEP_MILLISECONDS = 300, 80
 
 
@@ -51,46 +40,26 @@ def show(*runs: PathLike, out: PathLike | None = None, **options: Any) -> str:
     """
     if not runs:
         raise UsageError("show needs at least one run")
-    paths, directory = (
-        [Path(run).expanduser() for run in runs],
-        None if out is None else Path(out).expanduser(),
-    )
-    if len(paths) > 1:
-        return "\n".join(_compare_runs(paths, directory))
+    checkpoints = [Checkpoint(Path(run).expanduser()) for run in runs]
+    directory = None if out is None else Path(out).expanduser()
+    if len(runs) > 1:
+        return "\n".join(_compare_runs(checkpoints, directory))
     with limit_torch_threads(1):
-        if (checkpoint := Checkpoint(paths[0])).is_from_log:
-            policy = load(paths[0], options.get("learner", 0), network=options.get("network"))
-            return "\n".join(
-                show_offline_run(
-                    checkpoint.notes["result"],
-                    policy,
-                    _create_output_directory(checkpoint.directory, directory),
-                )
-            )
-        run = _load_run(checkpoint, **options)
-        return "\n".join(_show_run(run, _create_output_directory(run.directory, directory)))
+        if (checkpoint := checkpoints[0]).is_from_log:
+            policy = load(runs[0], options.get("learner", 0), network=options.get("network"))
+            directory = _create_output_directory(checkpoint, directory)
+            return "\n".join(show_offline_run(checkpoint.notes["result"], policy, directory))
+        return "\n".join(_show_run(checkpoint, directory, **options))
 
 
-def _create_output_directory(run_directory: Path, out: Path | None) -> Path:
+def _create_output_directory(checkpoint: Checkpoint, out: Path | None) -> Path:
     """These files are all derived from the checkpoint, so overwriting them loses nothing."""
-    return create_directory(out, "") if out else create_subdirectory(run_directory, "pictures")
+    return create_directory(out, "") if out else create_subdirectory(checkpoint.directory, "pictures")
 
 
-@dataclass(frozen=True)
-class _StoredRun:
-    """One learner of a run."""
-
-    directory: Path
-    heading: list[str]
-    env_spec: EnvSpec
-    env_overrides: dict[str, Any]  # with the caller's own objects
-    settings: Settings
-    policy: Policy
-    curves: Curves
-    history: ValueHistory  # of learner 0
-
-
-def _load_run(checkpoint: Checkpoint, learner: int = 0, best: bool = False, **options: Any) -> _StoredRun:
+def _show_run(
+    checkpoint: Checkpoint, out: Path | None, learner: int = 0, best: bool = False, **options: Any
+) -> Iterator[str]:
     overrides = parse_settings(options)
     env_spec, merged = load_stored_env(checkpoint, overrides)
     factory = load_agent_factory(checkpoint, overrides)
@@ -100,120 +69,98 @@ def _load_run(checkpoint: Checkpoint, learner: int = 0, best: bool = False, **op
     history = ValueHistory(env_spec, settings)
     with checkpoint.report_corruption():
         history.load_state_dict(checkpoint.read_history())
-    return _StoredRun(
-        checkpoint.directory,
-        [f"{settings.agent} on {env_spec.name}, learner {learner}", *format_scores(checkpoint.get_warning())],
-        env_spec,
-        merged | overrides | {"env_args": env_spec.arguments, "map": env_spec.map},
-        settings,
-        policy,
-        checkpoint.curves,
-        history,
-    )
+    layout, frames, directory = history.layout, history.frames, _create_output_directory(checkpoint, out)
+    yield f"{settings.agent} on {env_spec.name}, learner {learner}"
+    yield from format_scores(checkpoint.get_warning())
+    yield from write_q_table(env_spec, settings, policy, directory)
 
-
-def _show_run(run: _StoredRun, directory: Path) -> Iterator[str]:
-    env_spec, settings, layout, frames = run.env_spec, run.settings, run.history.layout, run.history.frames
-    yield from run.heading
-    if table := create_q_table(env_spec, settings, run.policy):
-        write_q_table(table, directory)
-        yield "\n" + format_q_table(table, env_spec, settings.initial_q)
-
-    episode: Iterable[Image] = _render_with_gymnasium(run)
-    values_image = None
+    episode: Iterable[Image] = []
+    if not env_spec.mdp and "rgb_array" in env_spec.render_modes:  # the layout of a finite MDP shows more
+        env_overrides = merged | overrides | {"env_args": env_spec.arguments, "map": env_spec.map}
+        episode = _render_with_gymnasium(env_overrides, settings, policy)
+    sizes = [(6.5, 4.2), compute_figure_size(layout)] if layout else [(7, 4.2)]
+    figure, subfigures = plots.create_subfigures(sizes, title=f"{settings.agent} on {settings.env}")
+    _plot_curves(subfigures[0].subplots(), checkpoint.curves, settings.seeds, env_spec.threshold)
     if layout:
-        visits = frames[-1].visits if frames else torch.empty(0)
-        frame = Frame(0, *compute_greedy_values(layout, env_spec, run.policy, settings.initial_q), visits)
-        values_image = render_values(layout, frame, title="Value and greedy action")
+        visits = frames[-1].visits if frames else None
+        frame = Frame(0, *compute_greedy_values(layout, env_spec, policy, settings.initial_q), visits)
+        view = create_views(layout, [frame])[0]._replace(title="Value and greedy action")
+        StateFigure(subfigures[1], layout, view).draw(view)
         if env_spec.observations.finite:
-            yield f"\nGreedy policy ({layout.text_legend}):\n{format_policy(layout, frame.action, visits)}"
-        if frames:
-            _write_history(layout, frames, directory)
+            yield f"\nGreedy policy ({layout.legend}):\n{format_policy(layout, frame.action, visits)}"
+        for name in ("values", "visits") if frames else ():
+            images = animate_states(layout, create_views(layout, frames, of_visits=name == "visits"))
+            animations.save_animation(images, directory / f"{name}.gif", _FINITE_STEP_MILLISECONDS)
         if not episode and layout.kind != "ranking":
-            path = record_greedy_path(env_spec, settings, run.policy, layout, run.policy.wrapper_state)
-            episode = render_path(layout, frame, path)
+            *path, last = layout.get_indices(
+                animations.record_greedy_path(env_spec, settings, policy)
+            ).tolist()
+            path = [*path[:: 1 + len(path) // animations.MAX_FRAMES], last]
+            episode = animate_states(layout, [view._replace(title="One greedy episode")], path)
+    plots.save_figure(figure, directory / "curve.png")
     if episode:
         duration = (
             _FINITE_STEP_MILLISECONDS if env_spec.observations.finite else _CONTINUOUS_STEP_MILLISECONDS
         )
-        save_animation(episode, directory / "play.gif", duration)
-    _write_curve(run, values_image, directory / "curve.png")
+        animations.save_animation(episode, directory / "play.gif", duration)
     yield f"\nIn {directory}: {', '.join(sorted(path.name for path in directory.iterdir()))}"
     if not episode:
         yield "play.gif needs the render mode rgb_array (for Gymnasium's environments, install pygame-ce)"
 
 
-def _render_with_gymnasium(run: _StoredRun) -> list[Image]:
-    """Return no images for a finite MDP, whose layout shows more, or if the environment cannot render."""
-    if run.env_spec.mdp or "rgb_array" not in run.env_spec.render_modes:
-        return []
-    try:
-        with isolate_global_generators(run.settings.seed):
-            if (env := create_renderable_env(run.env_overrides)) is None:
-                return []
+def _render_with_gymnasium(env_overrides: dict[str, Any], settings: Settings, policy: Policy) -> list[Image]:
+    """Return no images if the environment cannot render."""
+    with (
+        suppress(DependencyNotInstalled, ImportError, NotImplementedError),
+        isolate_global_generators(settings.seed),
+    ):
+        if (env := create_renderable_env(env_overrides)) is not None:
             with closing(env):
-                return render_episode(run.policy.restore_wrappers(env), run.settings, run.policy)
-    except (gymnasium.error.DependencyNotInstalled, ImportError, NotImplementedError):
-        return []
+                return animations.render_episode(policy.restore_wrappers(env), settings, policy)
+    return []
 
 
-def _write_history(layout: StateLayout, frames: Sequence[Frame], directory: Path) -> None:
-    value_range = compute_value_range(layout, frames)
-    value_images = (render_values(layout, frame, value_range) for frame in frames)
-    save_animation(value_images, directory / "values.gif", _HISTORY_FRAME_MILLISECONDS)
-    visit_images = (render_visits(layout, frame) for frame in frames)
-    save_animation(visit_images, directory / "visits.gif", _HISTORY_FRAME_MILLISECONDS)
+def _get_line(curves: Curves, *tags: str) -> plots.Line:
+    """Return the curve of the first of `tags` that the run has."""
+    return plots.Line.from_points(next((curves[tag] for tag in tags if tag in curves), []))
 
 
-def _get_greedy_line(curves: Curves) -> tuple[str, Line]:
-    if "exact/return" in curves:
-        return "greedy, exact", Line.from_points(curves["exact/return"])
-    return "greedy, sampled", Line.from_points(curves.get("greedy/return", []))
-
-
-def _get_optimum(curves: Curves) -> float | None:
+def _get_optimum(curves: Curves) -> float:
     """The gap is the optimum minus the return, so the environment need not be solved again."""
-    return curves["exact/return"][-1][1] + curves["exact/gap"][-1][1] if "exact/gap" in curves else None
+    return curves["exact/return"][-1][1] + curves["exact/gap"][-1][1]
 
 
-def _write_curve(run: _StoredRun, values_image: Image | None, path: Path) -> None:
-    settings, optimum = run.settings, _get_optimum(run.curves)
-    figure, axes = create_figure(title=f"{settings.agent} on {settings.env}")
-    label, level = ("solved", run.env_spec.threshold) if optimum is None else ("optimum", optimum)
-    greedy_label, greedy = _get_greedy_line(run.curves)
-    lines = {greedy_label: greedy, "exploring": Line.from_points(run.curves.get("exploring/return", []))}
-    title = f"mean and standard deviation of {settings.seeds:,} learners" if settings.seeds > 1 else ""
-    plot_lines(axes[0], lines, "environment steps", "return", title, {} if level is None else {label: level})
-    select_step_scale(axes, [greedy])
-    if values_image:
-        append_image(figure, values_image)
-    save_figure(figure, path)
+def _plot_curves(axes: plots.Axes, curves: Curves, learner_count: int, threshold: float | None) -> None:
+    greedy, label = (
+        _get_line(curves, "exact/return", "greedy/return"),
+        "exact" if "exact/return" in curves else "sampled",
+    )
+    lines = {f"greedy, {label}": greedy, "exploring": _get_line(curves, "exploring/return")}
+    levels = {"optimum": _get_optimum(curves)} if "exact/gap" in curves else {"solved": threshold}
+    title = f"mean and standard deviation of {learner_count:,} learners" * (learner_count > 1)
+    plots.plot_lines(axes, lines, "environment steps", "return", title, levels)
+    plots.select_step_scale([axes], [greedy])
 
 
-def _compare_runs(paths: Sequence[Path], directory: Path | None) -> Iterator[str]:
+def _compare_runs(checkpoints: Sequence[Checkpoint], directory: Path | None) -> Iterator[str]:
     """Only the stored curves are read, so no environment is needed."""
-    has_unique_names = len({path.resolve().name for path in paths}) == len(set(paths))
-    checkpoints = {path.resolve().name if has_unique_names else str(path): Checkpoint(path) for path in paths}
-    for checkpoint in checkpoints.values():
+    names = {each.directory: each.directory.resolve().name for each in checkpoints}
+    greedy, exploring, rows = {}, {}, []
+    for checkpoint in checkpoints:
+        path, curves, stored = checkpoint.directory, checkpoint.curves, checkpoint.overrides
         if checkpoint.is_from_log:
-            raise UsageError(
-                f"{checkpoint.directory} was trained on a log, and has no curve to compare; show it alone"
-            )
-    curves = {name: checkpoint.curves for name, checkpoint in checkpoints.items()}
-    greedy = {name: _get_greedy_line(each)[1] for name, each in curves.items()}
-    exploring = {name: Line.from_points(each.get("exploring/return", [])) for name, each in curves.items()}
-    optima = [optimum for each in curves.values() if (optimum := _get_optimum(each)) is not None]
-    is_shared = bool(optima) and math.isclose(min(optima), max(optima), rel_tol=1e-5)
-    levels = {"optimum": optima[0]} if is_shared else {}
-    figure, axes = create_figure(2)
-    plot_lines(axes[0], greedy, "environment steps", "return", "greedy", levels)
-    plot_lines(axes[1], exploring, "environment steps", "return", "while exploring", levels)
-    select_step_scale(axes, greedy.values())
-    rows = []
-    for name, line in greedy.items():
+            raise UsageError(f"{path} was trained on a log, and has no curve to compare; show it alone")
+        name = names[path] if len(set(names.values())) == len(names) else str(path)
+        greedy[name] = line = _get_line(curves, "exact/return", "greedy/return")
+        exploring[name] = _get_line(curves, "exploring/return")
         last_point = [f"{line.x[-1]:,.0f}", f"{line.y[-1]:.5g}"] if len(line.x) else ["-", "-"]
-        rows.append(
-            [name, checkpoints[name].overrides["agent"], checkpoints[name].overrides["env"], *last_point]
-        )
+        rows.append([name, stored["agent"], stored["env"], *last_point])
+    optima = [_get_optimum(each.curves) for each in checkpoints if "exact/gap" in each.curves]
+    levels = {"optimum": optima[0]} if optima and math.isclose(min(optima), max(optima), rel_tol=1e-5) else {}
+    figure, axes = plots.create_figure(2)
+    plots.plot_lines(axes[0], greedy, "environment steps", "return", "greedy", levels)
+    plots.plot_lines(axes[1], exploring, "environment steps", "return", "while exploring", levels)
+    plots.select_step_scale(axes, greedy.values())
     yield format_table(["run", "agent", "env", "steps", "greedy return"], rows, left=3)
-    yield f"\nFigure: {save_figure(figure, create_directory(directory, 'comparison') / 'comparison.png')}"
+    directory = create_directory(directory, "comparison")
+    yield f"\nFigure: {plots.save_figure(figure, directory / 'comparison.png')}"

@@ -1,12 +1,24 @@
-"""The commands and their output. Each imports its own modules, because imports dominate a short run."""
+"""The commands and their output. Imports dominate a short run, so what `train` does not need is lazy."""
+
+__lazy_modules__ = [
+    *(f"qtorch.api.{name}" for name in ("evaluating", "exporting", "show", "solving", "trace")),
+    *("qtorch.experiments.registry", "qtorch.sweeps.runner", "qtorch.sweeps.winner"),
+]
 
 import os
-import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qtorch.config.schema import serialize_settings
+from qtorch.api.evaluating import evaluate
+from qtorch.api.exporting import export
+from qtorch.api.show import show
+from qtorch.api.solving import load_and_solve
+from qtorch.api.stored_settings import format_code_flags
+from qtorch.api.trace import trace
+from qtorch.api.training import train
+from qtorch.config.schema import Settings, serialize_settings
+from qtorch.experiments.registry import EXPERIMENTS, run_experiment
 from qtorch.reporting.console import (
     format_diagnosis,
     format_scores,
@@ -15,18 +27,19 @@ from qtorch.reporting.console import (
     print_lines,
     quote_argument,
 )
+from qtorch.reporting.layouts import create_layout
+from qtorch.reporting.offline_show import format_labelled_policy
 from qtorch.reporting.offline_summary import format_offline_summary
 from qtorch.reporting.policy_text import format_policy
 from qtorch.reporting.progress import show_progress
+from qtorch.reporting.progress_observer import ProgressObserver
+from qtorch.storage.run_directory import format_json
+from qtorch.sweeps.runner import sweep
+from qtorch.sweeps.winner import BEST, get_portable_settings
+from qtorch.training.custom_code import EVALUATION_USES
 
 
 def run_train_command(**flags: Any) -> None:
-    from qtorch.api.stored_settings import format_code_flags
-    from qtorch.api.training import train
-    from qtorch.reporting.offline_show import format_labelled_policy
-    from qtorch.reporting.progress_observer import ProgressObserver
-    from qtorch.training.custom_code import EVALUATION_USES
-
     with show_progress("training") as update:
         run = train(observers=[ProgressObserver(update)], **flags)
     result, directory = run.result, Path(run)
@@ -37,7 +50,7 @@ def run_train_command(**flags: Any) -> None:
         learner_note = " of learner 0" if result["learners"] > 1 else ""
         print_lines(
             "",
-            f"Greedy policy{learner_note} ({run.layout.text_legend}):",
+            f"Greedy policy{learner_note} ({run.layout.legend}):",
             format_policy(run.layout, run.frames[-1].action, run.frames[-1].visits),
         )
     if result["diagnosis"]:
@@ -53,46 +66,29 @@ def run_train_command(**flags: Any) -> None:
 
 
 def run_eval_command(run: str, json: bool = False, **flags: Any) -> None:
-    from qtorch.api.evaluating import evaluate
-    from qtorch.storage.run_directory import format_json
-
     result = evaluate(run, **flags)
-    print_lines(
-        *([format_json(result).rstrip()] if json else [f"{run} on {result['env']}", *format_scores(result)])
-    )
+    lines = [format_json(result).rstrip()] if json else [f"{run} on {result['env']}", *format_scores(result)]
+    print_lines(*lines)
 
 
 def run_export_command(run: str, out: str, **flags: Any) -> None:
-    from qtorch.api.exporting import export
-
     print_lines(f"Saved in {export(run, out, **flags)}")
 
 
 def run_solve_command(env: str = "FrozenLake-v1", json: bool = False, **flags: Any) -> None:
-    from qtorch.api.solving import load_and_solve
-    from qtorch.config.schema import Settings
-    from qtorch.reporting.layouts import create_layout
-    from qtorch.storage.run_directory import format_json
-
     env_spec, result = load_and_solve(env, **flags)
     q, policy = result.pop("q"), result.pop("policy")
     if json:
         return print_lines(format_json(result).rstrip())
-    print_lines(
-        f"{env_spec.name}: {result['states']:,} states, {result['actions']} actions", *format_scores(result)
-    )
-    print_lines(f"  {'start value':<15}{result['start_value']:.5g}, discounted")
+    print_lines(f"{env_spec.name}: {result['states']:,} states, {result['actions']} actions")
+    start_value = f"{result['start_value']:.5g}: the optimum with the reward of step t discounted by gamma^t"
+    print_lines(*format_scores(result), f"  {'start value':<15}{start_value}")
     if layout := create_layout(env_spec, Settings()):
-        print_lines(
-            "",
-            f"An optimal policy ({layout.text_legend}):",
-            format_policy(layout, policy.masked_fill(~q.any(-1), -1)),
-        )
+        actions = policy.masked_fill(~q.any(-1), -1)
+        print_lines("", f"An optimal policy ({layout.legend}):", format_policy(layout, actions))
 
 
 def run_show_command(runs: list[str], **flags: Any) -> None:
-    from qtorch.api.show import show
-
     # Rendering needs no display or audio device, and pygame prints errors if it finds none.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -100,18 +96,11 @@ def run_show_command(runs: list[str], **flags: Any) -> None:
 
 
 def run_trace_command(**flags: Any) -> None:
-    from qtorch.api.trace import trace
-
     for line in trace(**flags):
         print_lines(line)
 
 
 def run_sweep_command(**flags: Any) -> None:
-    from qtorch.api.stored_settings import format_code_flags
-    from qtorch.sweeps.runner import sweep
-    from qtorch.sweeps.winner import BEST, get_portable_settings
-    from qtorch.training.custom_code import EVALUATION_USES
-
     with show_progress("sweeping") as update:
         result = sweep(progress=lambda fraction: update(fraction, ""), **flags)
     assert result.path is not None
@@ -130,17 +119,9 @@ def run_sweep_command(**flags: Any) -> None:
     )
 
 
-def run_experiment_command(name: str | None, out: str | None = None, **flags: Any) -> None:
-    from qtorch.experiments import registry
-
-    if name is None:
-        rows = [(name, entry.summary) for name, entry in registry.EXPERIMENTS.items()]
-        return print_lines(format_table(rows[0], rows[1:], left=2))
-    lines, figure_path = registry.run_experiment(
-        name, None if out is None else Path(out).expanduser(), **flags
-    )
-    wrapped = [line if "\n" in line else textwrap.fill(line, 100) for line in lines]
-    print_lines(*wrapped, "", f"Figure: {figure_path}")
+def run_experiment_command(name: str | None, **flags: Any) -> None:
+    header, *rows = ((key, function.__doc__ or "") for key, function in EXPERIMENTS.items())
+    print_lines(format_table(header, rows, left=2) if name is None else run_experiment(name, **flags))
 
 
 COMMANDS: dict[str, Callable[..., None]] = {

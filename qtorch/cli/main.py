@@ -1,5 +1,7 @@
 """The entry point. Exit status: 0 done, 2 the input is at fault, 130 interrupted."""
 
+__lazy_modules__ = ["qtorch.cli.commands"]
+
 import gc
 import io
 import os
@@ -7,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qtorch.cli import commands
+from qtorch.cli.commands import COMMANDS
 from qtorch.cli.parser import parse_arguments
 from qtorch.config.schema import FIELDS, parse_settings
 from qtorch.errors import UntrustedCodeError, UsageError
@@ -19,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
         overrides = parse_arguments(arguments)
         # Validate before torch is imported.
         parse_settings({name: value for name, value in overrides.items() if name in FIELDS})
-        commands.COMMANDS[overrides.pop("command")](**overrides)
+        COMMANDS[overrides.pop("command")](**overrides)
     except UsageError as error:
         message = str(error)
         if isinstance(error, UntrustedCodeError) and error.flags:

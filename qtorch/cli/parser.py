@@ -9,18 +9,8 @@ from qtorch.config.parsing import make_integer_parser
 from qtorch.config.schema import FIELDS, format_flag
 from qtorch.errors import UsageError, suggest_name
 
-_SECTIONS = [
-    "",
-    "problem",
-    "logged data",
-    "budget",
-    "step size",
-    "exploration schedule",
-    "table and model",
-    "table",
-    "model",
-]
-_SECTIONS += ["mlp", "measurement", "execution"]
+_SECTIONS = ["", "problem", "logged data", "budget", "step size", "exploration schedule", "table and model"]
+_SECTIONS += ["table", "model", "mlp", "measurement", "execution"]
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,77 +1,48 @@
 """Comparisons of planning, eligibility traces and exploration."""
 
-from typing import Any
-
 import numpy as np
 
-from qtorch.experiments.findings import Report, draw_policy, get_episode_curve, get_step_curve, train
+from qtorch.experiments.report import Report, get_episode_curve, train
 from qtorch.mdp.finite_mdp import FiniteMDP
-from qtorch.reporting.console import format_table
-from qtorch.reporting.plots import Line, create_figure, plot_lines
+from qtorch.reporting.plots import Line
 
-_DYNA_MAZE = """
-.......#G
-..#....#.
-S.#....#.
-..#......
-.....#...
-.........
-"""
+_DYNA_MAZE = ".......#G\n..#....#.\nS.#....#.\n..#......\n.....#...\n........."
 _SHORTEST_PATH = 14
-_MAZE_SETTINGS: dict[str, Any] = {
-    "env": "grid",
-    "env_args": {"map": _DYNA_MAZE, "step_reward": 0, "goal_reward": 1},
-    "max_episode_steps": 20_000,
-    "gamma": 0.95,
-    "alpha": 0.1,
-    "epsilon_start": 0.1,
-    "epsilon_end": 0.1,
-    "episodes": 50,
-    "keep_episodes": True,
-    "evals": 1,
-    "final_episodes": 1,
-}
 
 
-def _compare_on_maze(title: str, variants: dict[str, dict[str, Any]], seeds: int, seed: int) -> Report:
-    runs = {
-        name: train(**_MAZE_SETTINGS | changes, seeds=seeds, seed=seed) for name, changes in variants.items()
-    }
-    curves = {name: get_episode_curve(run.episode_lengths) for name, run in runs.items()}
-    # The first episode is a random walk whatever the algorithm, so the book omits it too.
-    lines = {name: Line(*(values[1:] for values in curve)) for name, curve in curves.items()}
-    figure, axes = create_figure(2, title=title)
-    plot_lines(axes[0], lines, "episode", "steps per episode", levels={"shortest path": _SHORTEST_PATH})
-    last_name, last_run = [*runs.items()][-1]
-    draw_policy(axes[1], last_run, last_name, with_path=True)
-    episode_counts = {
-        name: next((int(x) for x, y in zip(curve.x, curve.y, strict=True) if y < 2 * _SHORTEST_PATH), None)
-        for name, curve in curves.items()
-    }
-    rows = [
-        [name, episode_counts[name] or "more than 50", f"{curve.y[-10:].mean():.1f}"]
-        for name, curve in curves.items()
-    ]
+def _compare_on_maze(title: str, variants: dict[str, dict], seeds: int, seed: int) -> Report:
+    settings: dict = {"env": "grid", "env_args": {"map": _DYNA_MAZE, "step_reward": 0, "goal_reward": 1}}
+    settings |= {"gamma": 0.95, "alpha": 0.1, "epsilon_start": 0.1, "epsilon_end": 0.1, "episodes": 50}
+    settings |= {"max_episode_steps": 20_000, "keep_episodes": True, "evals": 1, "final_episodes": 1}
+    report, lines, rows = Report(f"{title}, {seeds} runs", 2), {}, []
+    for name, changes in variants.items():
+        run = train(**settings | changes, seeds=seeds, seed=seed)
+        curve = get_episode_curve(run.episode_lengths)
+        # The first episode is a random walk whatever the algorithm, so the book omits it too.
+        lines[name] = Line(*(values[1:] for values in curve))
+        report.values[name] = next(iter(curve.x[curve.y < 2 * _SHORTEST_PATH].tolist()), None)
+        rows.append([name, report.values[name] or "more than 50", f"{curve.y[-10:].mean():.1f}"])
+    report.plot(lines, "episode", "steps per episode", shortest=_SHORTEST_PATH)
+    report.draw_policy(run, name, with_path=True)
     header = ["algorithm", f"episodes until the mean is below {2 * _SHORTEST_PATH} steps", "steps at the end"]
-    return Report([format_table(header, rows)], figure, episode_counts)
+    report.add_table(header, rows)
+    return report
 
 
-def run_dyna_maze(seeds: int, seed: int) -> Report:
-    variants: dict[str, dict[str, Any]] = {
-        f"{count} planning steps": {"planning_steps": count} for count in (0, 5, 50)
-    }
-    return _compare_on_maze(f"Figure 8.2: Dyna-Q, {seeds} runs", variants, seeds, seed)
+def run_dyna_maze(seeds: int = 30, seed: int = 0) -> Report:
+    """Sutton and Barto, Figure 8.2: planning with Dyna-Q."""
+    variants = {f"{count} planning steps": {"planning_steps": count} for count in (0, 5, 50)}
+    return _compare_on_maze("Figure 8.2: Dyna-Q", variants, seeds, seed)
 
 
-def run_traces(seeds: int, seed: int) -> Report:
-    variants: dict[str, dict[str, Any]] = {
-        f"{label}({decay:g})": {"rule": rule, "trace_decay": decay}
-        for rule, label in (("q", "Q"), ("sarsa", "SARSA"))
+def run_traces(seeds: int = 100, seed: int = 0) -> Report:
+    """Q(lambda) and SARSA(lambda) for several values of lambda."""
+    variants = {
+        f"{rule.upper()}({decay:g})": {"rule": rule, "trace_decay": decay}
+        for rule in ("q", "sarsa")
         for decay in (0, 0.5, 0.9)
     }
-    return _compare_on_maze(
-        f"Q(lambda) and SARSA(lambda) on the Dyna maze, {seeds} runs", variants, seeds, seed
-    )
+    return _compare_on_maze("Q(lambda) and SARSA(lambda) on the Dyna maze", variants, seeds, seed)
 
 
 def create_deep_sea(size: int) -> FiniteMDP:
@@ -85,22 +56,20 @@ def create_deep_sea(size: int) -> FiniteMDP:
     return FiniteMDP(next_state.reshape(shape), 1.0, reward.reshape(shape), terminated.reshape(shape))
 
 
-def run_deep_sea(seeds: int, seed: int) -> Report:
-    size, steps = 20, 100_000
-    variants: dict[str, dict[str, Any]] = {
+def run_deep_sea(seeds: int = 20, seed: int = 0) -> Report:
+    """A reward that only directed exploration finds."""
+    variants: dict = {
         f"table, {name}": {"exploration": name} for name in ("epsilon-greedy", "boltzmann", "count")
     }
     runs = {
-        name: train(env=create_deep_sea(size), steps=steps, seeds=seeds, seed=seed, evals=40, **changes)
+        name: train(env=create_deep_sea(20), steps=100_000, seeds=seeds, seed=seed, evals=40, **changes)
         for name, changes in (variants | {"model, count": {"agent": "model"}}).items()
     }
-    figure, axes = create_figure(title=f"Deep sea of size {size}, {seeds} runs")
-    lines = {name: get_step_curve(run) for name, run in runs.items()}
-    plot_lines(axes[0], lines, "environment steps", "exact return", levels={"optimum": 0.99})
-    solved = {name: int((run.scores > 0.98).sum()) for name, run in runs.items()}
-    rows = [[name, f"{count} of {seeds}"] for name, count in solved.items()]
-    text = [
-        format_table(["agent and exploration", f"optimal after {steps:,} steps"], rows),
-        f"A uniformly random episode finds the reward with probability 2^-{size}, about one in a million.",
-    ]
-    return Report(text, figure, solved)
+    report = Report(f"Deep sea of size 20, {seeds} runs", 1)
+    report.plot_runs(runs, optimum=0.99)
+    report.values = {name: int((run.scores > 0.98).sum()) for name, run in runs.items()}
+    report.add_table(
+        ["agent and exploration", f"of {seeds}, optimal after 100,000 steps"], report.values.items()
+    )
+    report.add_text("A random episode finds the reward with probability 2^-20, about one in a million.")
+    return report

@@ -11,11 +11,10 @@ from torch import Tensor
 from qtorch.api.solving import solve
 from qtorch.config.schema import parse_settings
 from qtorch.envs.maps import MOVES
-from qtorch.experiments.findings import Report, draw_policy, get_episode_curve, train
+from qtorch.experiments.report import Report, get_episode_curve, train
 from qtorch.kernels.random import derive_seed
 from qtorch.mdp.finite_mdp import FiniteMDP
-from qtorch.reporting.console import format_table
-from qtorch.reporting.plots import Line, create_figure, plot_lines
+from qtorch.reporting.plots import Line
 from qtorch.training.callbacks import Observer
 from qtorch.training.collector import Collector
 from qtorch.training.plan import create_plan
@@ -24,50 +23,34 @@ from qtorch.types import EnvRequest, Transition
 _ALPHAS = tuple(tenths / 10 for tenths in range(1, 11))
 _STACK_SIZE = 4096
 _CPU = torch.device("cpu")
+_BOOK_SETTINGS: dict = {"gamma": 1, "epsilon_start": 0.1, "epsilon_end": 0.1, "evals": 1, "final_episodes": 1}
 _CLIFF_RULES = ("q", "sarsa", "expected-sarsa")
 
 
 def create_gridworld() -> FiniteMDP:
     """Example 3.5. It never ends, and starts anywhere."""
-    next_state, reward = np.zeros((2, 25, 4, 1))
-    for row, column, action in np.ndindex(5, 5, 4):
-        target = (row + MOVES[action][0], column + MOVES[action][1])
-        default = (target, 0) if min(target) >= 0 and max(target) < 5 else ((row, column), -1)
-        target, value = {(0, 1): ((4, 1), 10), (0, 3): ((2, 3), 5)}.get((row, column), default)
-        next_state[5 * row + column, action], reward[5 * row + column, action] = (
-            5 * target[0] + target[1],
-            value,
-        )
-    return FiniteMDP(next_state, 1.0, reward, start=np.full(25, 1 / 25))
+    cells = np.indices((5, 5)).reshape(2, 25).T[:, None] + np.array(MOVES)  # [S, A, 2]
+    next_state, reward = cells.clip(0, 4) @ [5, 1], -1.0 * (cells != cells.clip(0, 4)).any(-1)
+    next_state[[1, 3]], reward[[1, 3]] = [[21], [13]], [[10], [5]]  # A leads to A′, and B to B′
+    return FiniteMDP(next_state[..., None], 1.0, reward[..., None], start=np.full(25, 1 / 25))
 
 
-def run_gridworld_values(seeds: int, seed: int) -> Report:
-    solved = solve(create_gridworld(), gamma=0.9)["q"].amax(-1).view(5, 5)
-    run = train(
-        env=create_gridworld(),
-        gamma=0.9,
-        alpha=0.5,
-        steps=100_000,
-        max_episode_steps=20,
-        seeds=seeds,
-        seed=seed,
-    )
+def run_gridworld_values(seeds: int = 10, seed: int = 0) -> Report:
+    """Sutton and Barto, Figure 3.5: optimal values, solved and learned."""
+    mdp, report = create_gridworld(), Report("Figure 3.5: the optimal values", 2)
+    solved = solve(mdp, gamma=0.9)["q"].amax(-1).view(5, 5)
+    run = train(env=mdp, gamma=0.9, alpha=0.5, steps=100_000, max_episode_steps=20, seeds=seeds, seed=seed)
     learned = torch.stack([run.policy(learner).q_table().amax(-1).view(5, 5) for learner in range(seeds)])
-    error = float((learned - solved).abs().max())
-    figure, axes = create_figure(2, title="Figure 3.5: the optimal values")
-    for panel, (name, values) in zip(
-        axes, {"value iteration": solved, "Q-learning": learned.mean(0)}.items(), strict=True
-    ):
-        panel.imshow(values.numpy(), cmap="viridis")
-        panel.set(title=name, xlabel="column", ylabel="row")
-        for (row, column), value in np.ndenumerate(values.numpy()):
+    for name, values in {"value iteration": solved.numpy(), "Q-learning": learned.mean(0).numpy()}.items():
+        (axes := report.add_axes()).imshow(values)
+        axes.set(title=name, xlabel="column", ylabel="row")
+        for (row, column), value in np.ndenumerate(values):
             text_color = "black" if value > (values.min() + values.max()) / 2 else "white"
-            panel.text(column, row, f"{value:.1f}", ha="center", va="center", color=text_color)
-    text = [
-        "\n".join("  ".join(f"{value:.1f}" for value in row) for row in solved.tolist()),
-        f"Q-learning, on {seeds} seeds, is within {error:.1g} of these values in every cell.",
-    ]
-    return Report(text, figure, {"values": solved, "error": error})
+            axes.text(column, row, f"{value:.1f}", ha="center", va="center", color=text_color)
+    report.values = {"values": solved, "error": (error := float((learned - solved).abs().max()))}
+    report.add_text("\n".join("  ".join(f"{value:.1f}" for value in row) for row in solved.tolist()))
+    report.add_text(f"Q-learning, on {seeds} seeds, is within {error:.1g} of these values in every cell.")
+    return report
 
 
 def _measure_training_return(seeds: int, seed: int, **settings: Any) -> float:
@@ -83,16 +66,10 @@ def _measure_training_return(seeds: int, seed: int, **settings: Any) -> float:
     return total / seeds / settings["episodes"]
 
 
-def run_cliff(seeds: int, seed: int, alphas: Sequence[float] = _ALPHAS) -> Report:
+def run_cliff(seeds: int = 100, seed: int = 0, alphas: Sequence[float] = _ALPHAS) -> Report:
+    """Sutton and Barto, Example 6.6 and Figure 6.3: SARSA and Q-learning."""
     # The book has no time limit; this one is out of reach of nearly every episode.
-    common: dict[str, Any] = {
-        "env": "CliffWalking-v1",
-        "gamma": 1,
-        "epsilon_start": 0.1,
-        "epsilon_end": 0.1,
-        "seed": seed,
-    }
-    common |= {"max_episode_steps": 10_000, "evals": 1, "final_episodes": 1}
+    common = _BOOK_SETTINGS | {"env": "CliffWalking-v1", "max_episode_steps": 10_000, "seed": seed}
     runs = {
         rule: train(rule=rule, alpha=0.5, episodes=500, seeds=min(seeds, 1000), keep_episodes=True, **common)
         for rule in _CLIFF_RULES
@@ -104,44 +81,31 @@ def run_cliff(seeds: int, seed: int, alphas: Sequence[float] = _ALPHAS) -> Repor
     }
     late = {rule: float(run.episode_returns[:, -100:].mean()) for rule, run in runs.items()}
     greedy = {rule: float(run.scores.median()) for rule, run in runs.items()}
-
-    figure, axes = create_figure(2, 2, title="The cliff: gamma 1, epsilon 0.1")
+    report = Report("The cliff: gamma 1, epsilon 0.1", 2, 2)
+    report.values = {"greedy": greedy, "late": late, "early": early}
     lines = {rule: get_episode_curve(run.episode_returns, 10) for rule, run in runs.items()}
-    plot_lines(axes[0], lines, "episode", "return while exploring", "Example 6.6: alpha 0.5")
-    axes[0].set_ylim(-100, 0)
-    lines = {rule: Line(alphas, [early[rule, alpha] for alpha in alphas]) for rule in _CLIFF_RULES}
-    plot_lines(
-        axes[1], lines, "alpha", "mean return of the first 100 episodes", f"Figure 6.3: {seeds:,} runs"
+    report.plot(lines, "episode", "return while exploring", "Example 6.6: alpha 0.5").set_ylim(-100, 0)
+    lines = {rule: Line(alphas, [early[rule, alpha] for alpha in alphas]) for rule in runs}
+    report.plot(lines, "alpha", "mean return of the first 100 episodes", f"Figure 6.3: {seeds:,} runs")
+    report.draw_policy(runs["q"], "Q-learning", with_path=True)
+    report.draw_policy(runs["sarsa"], "SARSA", with_path=True)
+    header = ["rule", "median greedy return", "exploring, episodes 401 to 500"]
+    report.add_table(header, ([rule, f"{greedy[rule]:g}", f"{late[rule]:.1f}"] for rule in runs))
+    report.add_table(["alpha", *runs], ([a, *(f"{early[rule, a]:.1f}" for rule in runs)] for a in alphas))
+    (best_rule, best_alpha), ranking = max(early, key=early.__getitem__), sorted(late, key=late.__getitem__)
+    report.add_text(
+        f"The shortest greedy path is learned by {max(greedy, key=greedy.__getitem__)}. While exploring, "
+        f"{ranking[0]} earns the least and {ranking[-1]} the most. "
+        f"Over the first 100 episodes the best is {best_rule} with alpha {best_alpha}."
     )
-    draw_policy(axes[2], runs["q"], "Q-learning", with_path=True)
-    draw_policy(axes[3], runs["sarsa"], "SARSA", with_path=True)
-    rows = [[rule, f"{greedy[rule]:g}", f"{late[rule]:.1f}"] for rule in _CLIFF_RULES]
-    text = [
-        format_table(["rule", "median greedy return", "exploring, episodes 401 to 500"], rows),
-        "",
-        format_table(
-            ["alpha", *_CLIFF_RULES],
-            [[a, *(f"{early[rule, a]:.1f}" for rule in _CLIFF_RULES)] for a in alphas],
-        ),
-        "",
-        f"The shortest greedy path is learned by {max(greedy, key=greedy.__getitem__)}. "
-        f"While exploring, {min(late, key=late.__getitem__)} earns the least "
-        f"and {max(late, key=late.__getitem__)} the most. "
-        "Over the first 100 episodes the best is {} with alpha {}.".format(
-            *max(early, key=early.__getitem__)
-        ),
-    ]
-    return Report(text, figure, {"greedy": greedy, "late": late, "early": early})
+    return report
 
 
 def create_biased_choice() -> FiniteMDP:
     """Example 6.7. In A (state 0), left (action 0) leads to B, whose ten actions pay N(−0.1, 1)."""
-    in_b = np.zeros((2, 10, 1))
-    in_b[1] = 1
-    terminated = np.ones((2, 10, 1))
-    terminated[0, 0] = 0
-    masks = np.arange(10) < np.array([[2], [10]])
-    return FiniteMDP(np.ones((2, 10, 1)), 1.0, -0.1 * in_b, terminated, masks=masks, reward_noise=in_b)
+    state, action, _ = np.indices((2, 10, 1))
+    terminated, masks = state + action > 0, np.arange(10) < np.array([[2], [10]])
+    return FiniteMDP(np.ones_like(state), 1.0, -0.1 * state, terminated, masks=masks, reward_noise=state)
 
 
 class _LeftActionCounter(Observer):
@@ -155,27 +119,17 @@ class _LeftActionCounter(Observer):
         self.episode += (transition.done & active)[:, 0]
 
 
-def run_maximization_bias(seeds: int, seed: int) -> Report:
-    shares = {}
-    for rule in ("q", "double"):
+def run_maximization_bias(seeds: int = 10_000, seed: int = 0) -> Report:
+    """Sutton and Barto, Figure 6.5: Double Q-learning."""
+    report, lines = Report(f"Figure 6.5: maximization bias, {seeds:,} runs", 1), {}
+    settings = _BOOK_SETTINGS | {"env": create_biased_choice(), "episodes": 300, "alpha": 0.1}
+    for rule, name in {"q": "Q-learning", "double": "Double Q-learning"}.items():
         counter = _LeftActionCounter(seeds, 300)
-        train(
-            env=create_biased_choice(), rule=rule, episodes=300, alpha=0.1, gamma=1,
-            epsilon_start=0.1, epsilon_end=0.1, seeds=seeds, seed=seed, observers=[counter],
-        )  # fmt: skip
-        shares[rule] = counter.left_counts[:300].numpy() / seeds
-    figure, axes = create_figure(title=f"Figure 6.5: maximization bias, {seeds:,} runs")
-    names = {"q": "Q-learning", "double": "Double Q-learning"}
-    lines = {names[rule]: Line(np.arange(1, 301), 100 * share) for rule, share in shares.items()}
-    plot_lines(axes[0], lines, "episode", "% left from A", levels={"optimal": 5})
-    values = {
-        rule: {"peak": float(share.max()), "end": float(share[-10:].mean())} for rule, share in shares.items()
-    }
-    text = [
-        f"{names[rule]} goes left {entry['peak']:.0%} of the time at its peak, "
-        f"and {entry['end']:.1%} by episode 300."
-        for rule, entry in values.items()
-    ]
-    return Report(
-        [*text, "Left loses 0.1 on average, so with epsilon 0.1 the optimal share is 5%."], figure, values
-    )
+        train(**settings, rule=rule, seeds=seeds, seed=seed, observers=[counter])
+        shares = counter.left_counts[:300].numpy() / seeds
+        lines[name], peak, end = Line(np.arange(1, 301), 100 * shares), shares.max(), shares[-10:].mean()
+        report.values[rule] = {"peak": peak, "end": end}
+        report.add_text(f"{name} goes left {peak:.0%} of the time at its peak, and {end:.1%} by episode 300.")
+    report.plot(lines, "episode", "% left from A", optimal=5)
+    report.add_text("Left loses 0.1 on average, so with epsilon 0.1 the optimal share is 5%.")
+    return report

@@ -10,7 +10,6 @@ from torch import Tensor
 from qtorch.config import limits
 from qtorch.config.schema import Settings
 from qtorch.inference.policy import Policy
-from qtorch.kernels.discretizer import Discretizer, StateIndexer
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.targets import mask_values
 from qtorch.reporting.layouts import StateLayout, create_layout
@@ -24,7 +23,7 @@ def summarize_groups(step: int, metrics: Metrics, groups: Sequence[slice]) -> li
 
     A learner whose value is NaN does not count, and a tag that none of a group's learners has is omitted.
     """
-    values = np.stack([tensor.numpy() for tensor in metrics.values()])
+    values = np.stack([tensor.numpy(force=True) for tensor in metrics.values()])
     starts, sizes = [group.start for group in groups], [group.stop - group.start for group in groups]
     is_known = ~np.isnan(values)
     counts = np.add.reduceat(is_known, starts, 1, dtype=np.int64)
@@ -32,13 +31,10 @@ def summarize_groups(step: int, metrics: Metrics, groups: Sequence[slice]) -> li
         means = np.add.reduceat(np.where(is_known, values, 0), starts, 1) / counts
         squares = np.where(is_known, values - means.repeat(sizes, 1), 0) ** 2
         deviations = np.sqrt(np.add.reduceat(squares, starts, 1) / counts)
+    rows = zip(means.T.tolist(), deviations.T.tolist(), counts.T.tolist(), strict=True)
+    groups_points = (zip(metrics, *row, strict=True) for row in rows)
     return [
-        {
-            tag: (step, mean, deviation, count)
-            for tag, mean, deviation, count in zip(metrics, *row, strict=True)
-            if mean == mean
-        }
-        for row in zip(means.T.tolist(), deviations.T.tolist(), counts.T.tolist(), strict=True)
+        {tag: (step, mean, *rest) for tag, mean, *rest in points if mean == mean} for points in groups_points
     ]
 
 
@@ -54,7 +50,7 @@ class Frame(NamedTuple):
     step: int
     value: Tensor  # max Q; NaN where an agent never acts
     action: Tensor  # the greedy action; −1 where no action is preferred
-    visits: Tensor
+    visits: Tensor | None  # None if they were not counted
 
 
 def find_unlearned_states(q: Tensor, initial_q: float) -> Tensor:
@@ -66,6 +62,13 @@ def find_unlearned_states(q: Tensor, initial_q: float) -> Tensor:
     is_masked, value = q.isneginf(), q.amax(-1)
     is_tied = ((q == value[:, None]) | is_masked).all(-1)
     return is_tied & ((value == initial_q) | (is_masked.sum(-1) < q.shape[1] - 1))
+
+
+def select_ranked_states(actions: Tensor, visits: Tensor | None, count: int) -> np.ndarray:
+    """Return the most visited display indices, or the first that have an action. Both tensors are [C]."""
+    scores = (actions >= 0 if visits is None else visits).float().numpy()
+    candidates = np.flatnonzero(scores)
+    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
 def compute_greedy_values(
@@ -90,10 +93,9 @@ class ValueHistory:
         self._env_spec, self._initial_q = env_spec, settings.initial_q
         self.layout = layout = create_layout(env_spec, settings)
         self.frames: list[Frame] = []
-        self.visit_indexer: StateIndexer | Discretizer | None = None
         state_count = len(layout.observations) if layout else 0
-        if layout and state_count * env_spec.actions.size <= limits.TABLE_CELLS:
-            self.visit_indexer = layout.create_indexer(settings.device)
+        is_counted = state_count * env_spec.actions.size <= limits.TABLE_CELLS
+        self.visit_indexer = layout.create_indexer(settings.device) if layout and is_counted else None
         self._capacity = min(48, 2**21 // max(state_count, 1) + 1)
 
     def is_frame_due(self, step: int, progress: float) -> bool:
@@ -107,28 +109,18 @@ class ValueHistory:
 
     def add_frame(self, step: int, policy: Policy, visit_counts: Tensor) -> None:
         """visit_counts: [C, A], indexed by `visit_indexer`."""
-        assert self.layout is not None
-        visits = visit_counts.sum(1).float().cpu()
-        if self._env_spec.observations.finite:
-            visits = torch.zeros_like(visits).index_add(
-                0, self.layout.get_indices(self.layout.observations), visits
-            )
+        layout, visits = self.layout, visit_counts.sum(1).float().cpu()
+        assert layout is not None
+        if layout.aliases is not None:
+            visits = torch.zeros_like(visits).index_add(0, layout.aliases, visits)
         if len(self.frames) >= self._capacity:
             del self.frames[-2::-2]
-        self.frames.append(
-            Frame(step, *compute_greedy_values(self.layout, self._env_spec, policy, self._initial_q), visits)
-        )
+        value, action = compute_greedy_values(layout, self._env_spec, policy, self._initial_q)
+        self.frames.append(Frame(step, value, action, visits))
 
     def state_dict(self) -> StateDict:
-        if not self.frames:
-            return {}
-        steps, values, actions, visits = zip(*self.frames, strict=True)
-        return {
-            "step": torch.tensor(steps),
-            "value": torch.stack(values),
-            "action": torch.stack(actions),
-            "visits": torch.stack(visits),
-        }
+        columns = zip(Frame._fields, zip(*self.frames, strict=True), strict=False)
+        return {name: torch.stack(list(map(torch.as_tensor, column))) for name, column in columns}
 
     def load_state_dict(self, state: StateDict) -> None:
         if state and self.layout and state["value"].shape[1] == len(self.layout.observations):

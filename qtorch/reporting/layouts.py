@@ -1,9 +1,8 @@
 """How an environment's states are arranged for display: on a grid, along one axis, or by visit count."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,21 +15,20 @@ from qtorch.kernels.discretizer import Discretizer, StateIndexer, compute_states
 from qtorch.spaces import Observations
 from qtorch.types import EnvSpec
 
-Glyph = tuple[int, int] | str  # an arrow as (down, right), or a short text
+PANELS_PER_ROW = 4
+_ARROWS = {(0, -1): "←", (1, 0): "↓", (0, 1): "→", (-1, 0): "↑"}  # by (down, right)
 _SAMPLE_COUNT = 32  # points along a continuous axis; stored frames depend on it
 _MAX_AXIS_LEVELS = 1024  # more would be less than a pixel each, and are usually an encoding
-_TAXI_LOCATIONS = "RGYB"
-_TAXI_WALLS = ((0, 2), (1, 2), (3, 1), (4, 1), (3, 3), (4, 3))  # on the left side of these cells
+_TAXI_WALLS = ((0, 2), (1, 2), (3, 1), (4, 1), (3, 3), (4, 3))
 
 
-@dataclass(frozen=True)
-class Panel:
-    cells: np.ndarray  # [rows, columns] of indices into the layout's observations
+class Panel(NamedTuple):
+    cells: np.ndarray  # [rows, columns] of display indices
     title: str = ""
-    letters: list[str] | None = None  # a map's rows
-    x_ticks: list[str] = field(default_factory=list)  # a label for each column, or none
-    y_ticks: list[str] = field(default_factory=list)
-    walls: tuple[tuple[int, int], ...] = ()
+    x_ticks: Sequence[str] = ()  # a label for each column, or none
+    y_ticks: Sequence[str] = ()
+    letters: Sequence[str] = ()  # a map's rows
+    walls: Sequence[tuple[int, int]] = ()  # the cells with a wall on their left side
 
 
 @dataclass(frozen=True)
@@ -38,38 +36,30 @@ class StateLayout:
     """C displayed states. A finite space shows all its states; any other shows a sample of points."""
 
     observations: Tensor  # [C] or [C, D], encoded as agents receive them
-    get_indices: Callable[
-        [Tensor], Tensor
-    ]  # encoded observations, [...] or [..., D], to display indices, [...]
     panels: list[Panel]
-    glyphs: list[Glyph]  # one for each action
-    text_legend: str  # the legend of the policy as text
-    image_legend: str = ""
-    kind: Literal["grid", "axis", "ranking"] = "grid"  # "axis" and "ranking" have one panel of one row
-    panels_per_row: int = 1
+    symbols: Sequence[str]  # one for each action
+    legend: str
     x_label: str = ""
     y_label: str = ""
-    format_state: Callable[[int], str] = str  # a display index as the environment's observation
+    kind: Literal["grid", "axis", "ranking"] = "grid"  # "axis" and "ranking" have one panel of one row
     bins: tuple[list[int], list[tuple[float, float]]] | None = None  # counts and bounds, unless finite
+    aliases: Tensor | None = None  # [C]: the display index that represents each state, if not its own
+    space: Observations | None = None  # of a ranking
 
     def create_indexer(self, device: str) -> StateIndexer | Discretizer:
         """Return a kernel from observations to indices into `observations`."""
-        return (
-            StateIndexer(len(self.observations))
-            if self.bins is None
-            else create_discretizer(*self.bins, device)
-        )
+        return create_discretizer(*self.bins, device) if self.bins else StateIndexer(len(self.observations))
 
-    @staticmethod
-    def select_ranked_states(actions: np.ndarray, visits: np.ndarray | None, count: int) -> list[int]:
-        """Return the most visited display indices; without visits, the first that have a greedy action.
+    def get_indices(self, observations: Tensor) -> Tensor:
+        """Map encoded observations, [...] or [..., D], to display indices, [...]."""
+        indices = compute_states(self.create_indexer("cpu"), observations)
+        return indices if self.aliases is None else self.aliases[indices]
 
-        actions and visits: [C].
-        """
-        if visits is None:
-            return np.flatnonzero(actions >= 0)[:count].tolist()
-        visited = np.flatnonzero(visits > 0)
-        return visited[np.argsort(-visits[visited], kind="stable")[:count]].tolist()
+    def format_state(self, index: int) -> str:
+        """Return a display index of a ranking or an axis as the environment's observation."""
+        if self.space is None:
+            return self.panels[0].x_ticks[index]
+        return ",".join(map(str, np.unravel_index(index, self.space.levels) + np.array(self.space.low, int)))
 
 
 class _Axis(NamedTuple):
@@ -79,198 +69,113 @@ class _Axis(NamedTuple):
     name: str
     low: float
     high: float
-    size: int
-    is_discrete: bool = False
+    size: int = _SAMPLE_COUNT
 
     def get_centers(self) -> Tensor:
         return (torch.arange(self.size).double() + 0.5) * (self.high - self.low) / self.size + self.low
 
     def format_ticks(self) -> list[str]:
-        if self.is_discrete:
-            return [str(round(center)) for center in self.get_centers().tolist()]
-        # One digit more than tells neighbors apart, also for a narrow range far from zero.
+        """Use one digit more than distinguishes neighbors, also for a narrow range far from zero."""
         decimals = 1 - math.floor(math.log10((self.high - self.low) / self.size))
-        return [f"{round(center, decimals):.10g}" for center in self.get_centers().tolist()]
+        return [f"{round(center, decimals) + 0:.10g}" for center in self.get_centers().tolist()]
 
 
 def create_layout(env_spec: EnvSpec, settings: Settings) -> StateLayout | None:
     """Return None for observations that are too many to list, unbounded, or continuous in three axes."""
-    space = env_spec.observations
-    glyphs: list[Glyph] = [",".join(label.split()).replace("[,", "[") for label in env_spec.action_labels]
-    if not space.finite:
-        return _create_continuous_layout(env_spec, settings, glyphs)
+    space, family, action_count = env_spec.observations, env_spec.family, env_spec.actions.size
     if space.size > limits.MAP_CELLS or space.source is not None:
         return None
-    states = torch.arange(space.size)
+    states, axes = torch.arange(space.size), _create_axes(space, settings)
+    symbols = [",".join(label.split()).replace("[,", "[") for label in env_spec.action_labels]
     if env_spec.grid:
-        return _create_map_layout(states, env_spec.grid.rows, list(env_spec.grid.moves))
-    if env_spec.family == "Taxi" and (space.size, env_spec.actions.size) == (500, 6):
+        return _create_map_layout(states, env_spec.grid.rows, [_ARROWS[move] for move in env_spec.grid.moves])
+    if (family, space.size, action_count) == ("Taxi", 500, 6):
         return _create_taxi_layout(states)
-    if env_spec.family == "Blackjack" and space.levels == [32, 11, 2]:
+    if (family, space.levels) == ("Blackjack", [32, 11, 2]):
         return _create_blackjack_layout(states)
-    return _create_finite_layout(states, space, glyphs)
+    if (family, space.levels, action_count) == ("CartPole", [0] * 4, 2):
+        axes = [_Axis(2, "pole angle", -0.21, 0.21), _Axis(3, "angular velocity", -3, 3)]
+        return replace(_create_axes_layout(space, axes, "←→"), legend="with the cart at rest in the center")
+    if (family, len(axes), action_count) == ("MountainCar", 2, 3):
+        axes = [axes[0]._replace(name="position"), axes[1]._replace(name="velocity")]
+        return replace(_create_axes_layout(space, axes, "←o→"), legend="o no acceleration")
+    if axes:
+        return _create_axes_layout(space, axes, symbols)
+    panels, legend = [Panel(states[None].numpy())], "a selection of states"
+    return (
+        StateLayout(states, panels, symbols, legend, "state", kind="ranking", space=space)
+        if space.finite
+        else None
+    )
 
 
-def _return_unchanged(observation: Tensor) -> Tensor:
-    return observation
-
-
-def _create_map_layout(states: Tensor, rows: list[str], glyphs: list[Glyph]) -> StateLayout:
+def _create_map_layout(states: Tensor, rows: list[str], symbols: list[str]) -> StateLayout:
     letters = set().union(*rows)
     entries = [f"{'/'.join(goals)} goal"] if (goals := sorted(letters - set("S.T#"))) else []
-    entries += ["T trap"] * ("T" in letters)
-    # Text shows the start's action in place of its letter; an image has space for both, and colors walls.
-    key = ", ".join(entries + ["# wall"] * ("#" in letters)) or "arrows are actions"
+    entries += [entry for entry in ("T trap", "# wall") if entry[0] in letters]
     panel = Panel(states.view(len(rows), -1).numpy(), letters=rows)
-    return StateLayout(states, _return_unchanged, [panel], glyphs, key, ", ".join(["S start", *entries]))
+    return StateLayout(states, [panel], symbols, ", ".join(entries) or "arrows are actions")
 
 
 def _create_taxi_layout(states: Tensor) -> StateLayout:
     """Before pickup the destination does not affect the route, so one destination represents all."""
-    by_component = states.view(5, 5, 5, 4)  # row, column, passenger location, destination
-    indices = by_component.clone()
+    aliases = states.view(5, 5, 5, 4).clone()  # row, column, passenger location, destination
     pickups, deliveries = [], []
-    for location, name in enumerate(_TAXI_LOCATIONS):
-        indices[:, :, location] = by_component[:, :, location, (location + 1) % 4, None]
-        pickups.append(Panel(indices[:, :, location, 0].numpy(), f"pick up at {name}", walls=_TAXI_WALLS))
-        deliveries.append(
-            Panel(by_component[:, :, 4, location].numpy(), f"deliver to {name}", walls=_TAXI_WALLS)
-        )
-    glyphs: list[Glyph] = [(1, 0), (-1, 0), (0, 1), (0, -1), "P", "D"]
-    key = "P pick up, D drop off"
+    for location, name in enumerate("RGYB"):
+        aliases[:, :, location] = aliases[:, :, location, (location + 1) % 4, None].clone()
+        pickups.append(Panel(aliases[:, :, location, 0].numpy(), f"pick up at {name}", walls=_TAXI_WALLS))
+        deliveries.append(Panel(aliases[:, :, 4, location].numpy(), f"deliver to {name}", walls=_TAXI_WALLS))
     return StateLayout(
-        states, indices.view(-1).take, pickups + deliveries, glyphs, key, key, panels_per_row=4
+        states, pickups + deliveries, "↓↑→←PD", "P pick up, D drop off", aliases=aliases.view(-1)
     )
 
 
 def _create_blackjack_layout(states: Tensor) -> StateLayout:
-    cards = [*range(2, 11), 1]
-    x_ticks = ["A" if card == 1 else str(card) for card in cards]
-    panels = []
+    panels, cards = [], [*range(2, 11), 1]
     for has_ace, title, lowest_sum in ((0, "no usable ace", 10), (1, "usable ace", 12)):
         sums = list(range(21, lowest_sum - 1, -1))
         cells = states.view(32, 11, 2)[sums][:, cards, has_ace].numpy()
-        panels.append(Panel(cells, title, x_ticks=x_ticks, y_ticks=list(map(str, sums))))
-    key = "rows: the player's sum; columns: the dealer's card; H hit, S stick"
-    return StateLayout(
-        states,
-        _return_unchanged,
-        panels,
-        ["S", "H"],
-        key,
-        "H hit, S stick",
-        panels_per_row=2,
-        x_label="dealer's card",
-        y_label="player's sum",
-    )
+        panels.append(Panel(cells, title, [*map(str, cards[:-1]), "A"], list(map(str, sums))))
+    legend = "rows: the player's sum; columns: the dealer's card; H hit, S stick"
+    return StateLayout(states, panels, "SH", legend, "dealer's card", "player's sum")
 
 
-def _get_axis_name(space: Observations, column: int) -> str:
-    """Return a Dict space's key where it names exactly this column."""
-    if len(space.paths) == len(space.low) and any(isinstance(key, str) for key in space.paths[column]):
-        return ".".join(map(str, space.paths[column]))
-    return "state" if len(space.low) == 1 else f"axis {column}"
-
-
-def _create_discrete_axis(space: Observations, column: int) -> _Axis:
-    low, high = space.low[column] - 0.5, space.high[column] + 0.5
-    return _Axis(column, _get_axis_name(space, column), low, high, space.levels[column], is_discrete=True)
-
-
-def _create_finite_layout(states: Tensor, space: Observations, glyphs: list[Glyph]) -> StateLayout:
-    def format_state(index: int) -> str:
-        offsets = np.unravel_index(index, space.levels)
-        return ",".join(str(int(low) + int(offset)) for low, offset in zip(space.low, offsets, strict=True))
-
-    if len(space.levels) > 2 or max(space.levels) > _MAX_AXIS_LEVELS:
-        panel, key = Panel(states[None].numpy()), "a selection of states"
-        return StateLayout(
-            states, _return_unchanged, [panel], glyphs, key, "", "ranking", format_state=format_state
-        )
-    axes = [_create_discrete_axis(space, column) for column in range(len(space.levels))]
-    if len(axes) == 1:
-        return _create_axis_layout(states, _return_unchanged, axes[0], glyphs)
-    y_axis, x_axis = axes  # as in a matrix
-    panel = Panel(
-        states.view(space.levels).numpy(), x_ticks=x_axis.format_ticks(), y_ticks=y_axis.format_ticks()
-    )
-    key = f"rows: {y_axis.name}; columns: {x_axis.name}"
-    legend = "each cell shows its greedy action"
-    return StateLayout(
-        states,
-        _return_unchanged,
-        [panel],
-        glyphs,
-        key,
-        legend,
-        x_label=x_axis.name,
-        y_label=y_axis.name,
-    )
-
-
-def _create_axis_layout(
-    observations: Tensor, get_index: Callable[[Tensor], Tensor], axis: _Axis, glyphs: list[Glyph]
-) -> StateLayout:
-    panel = Panel(np.arange(axis.size)[None], x_ticks=axis.format_ticks())
-    key = "the action for each range of states"
-    return StateLayout(observations, get_index, [panel], glyphs, key, kind="axis", x_label=axis.name)
-
-
-def _create_continuous_axes(space: Observations, settings: Settings) -> list[_Axis]:
+def _create_axes(space: Observations, settings: Settings) -> list[_Axis]:
     """Return an empty list unless the observation has one or two bounded columns."""
-    if len(space.levels) > 2:
-        return []
-    bounds = iter((settings.bounds or ()) * 2)
-    axes = []
-    for column, level_count in enumerate(space.levels):
+    axes, bounds = [], iter((settings.bounds or ()) * 2)
+    for column, level_count in enumerate(space.levels if len(space.levels) <= 2 else ()):
+        name = "state" if len(space.low) == 1 else f"axis {column}"
+        if len(space.paths) == len(space.low) and any(isinstance(key, str) for key in space.paths[column]):
+            name = ".".join(map(str, space.paths[column]))  # a Dict's key that names exactly this column
+        low, high = space.low[column], space.high[column]
         if level_count:
-            axes.append(_create_discrete_axis(space, column))
+            axes.append(_Axis(column, name, low - 0.5, high + 0.5, level_count))
         else:
-            low, high = next(bounds, (space.low[column], space.high[column]))
-            axes.append(_Axis(column, _get_axis_name(space, column), low, high, _SAMPLE_COUNT))
+            axes.append(_Axis(column, name, *next(bounds, (low, high))))
     is_drawable = all(0 < axis.high - axis.low < 1e30 and axis.size <= _MAX_AXIS_LEVELS for axis in axes)
     return axes if is_drawable else []
 
 
-def _create_continuous_layout(
-    env_spec: EnvSpec, settings: Settings, glyphs: list[Glyph]
-) -> StateLayout | None:
-    space, legend = env_spec.observations, "each cell shows its greedy action"
-    axes = _create_continuous_axes(space, settings)
-    if env_spec.family == "CartPole" and space.levels == [0] * 4:
-        axes = [
-            _Axis(2, "pole angle", -0.21, 0.21, _SAMPLE_COUNT),
-            _Axis(3, "angular velocity", -3, 3, _SAMPLE_COUNT),
-        ]
-        glyphs, legend = [(0, -1), (0, 1)], "with the cart at rest in the center"
-    elif env_spec.family == "MountainCar" and len(axes) == 2:
-        axes = [axes[0]._replace(name="position"), axes[1]._replace(name="velocity")]
-        glyphs, legend = [(0, -1), "o", (0, 1)], "o no acceleration"
-    if not axes or len(glyphs) != env_spec.actions.size:
-        return None
-    columns = [axis.column for axis in axes]
-    points = torch.cartesian_prod(*(axis.get_centers() for axis in axes)).view(-1, len(axes))
-    observations = torch.zeros(len(points), len(space.low))
-    observations[:, columns] = points.float()
-
-    bins = ([1] * len(space.low), [(0.0, 1.0)] * len(space.low))
-    for axis in axes:
-        bins[0][axis.column], bins[1][axis.column] = axis.size, (axis.low, axis.high)
-    get_index = partial(compute_states, create_discretizer(*bins))
+def _create_axes_layout(space: Observations, axes: list[_Axis], symbols: Sequence[str]) -> StateLayout:
+    """Two discrete axes are arranged as in a matrix; others as in a plot, with y increasing upward."""
+    cells = np.arange(math.prod(axis.size for axis in axes)).reshape(-1, axes[-1].size)
+    observations, bins = torch.arange(cells.size), None
+    if not space.finite:
+        points = torch.cartesian_prod(*(axis.get_centers() for axis in axes)).view(cells.size, -1)
+        observations = torch.zeros(cells.size, len(space.low))
+        observations[:, [axis.column for axis in axes]] = points.float()
+        bins = ([1] * len(space.low), [(0.0, 1.0)] * len(space.low))
+        for axis in axes:
+            bins[0][axis.column], bins[1][axis.column] = axis.size, (axis.low, axis.high)
+    x_axis, y_axis = (axes[-1], axes[0]) if space.finite else (axes[0], axes[-1])
+    x_ticks, y_ticks = x_axis.format_ticks(), y_axis.format_ticks()
     if len(axes) == 1:
-        return replace(_create_axis_layout(observations, get_index, axes[0], glyphs), bins=bins)
-    x_axis, y_axis = axes  # as in a plot, with y increasing upward
-    cells = np.arange(len(points)).reshape(x_axis.size, y_axis.size).T[::-1]
-    panel = Panel(cells, x_ticks=x_axis.format_ticks(), y_ticks=y_axis.format_ticks()[::-1])
-    key = f"rows: {y_axis.name}; columns: {x_axis.name}"
-    return StateLayout(
-        observations,
-        get_index,
-        [panel],
-        glyphs,
-        key,
-        legend,
-        x_label=x_axis.name,
-        y_label=y_axis.name,
-        bins=bins,
+        panel, legend = Panel(cells, "", x_ticks), "the action for each range of states"
+        return StateLayout(observations, [panel], symbols, legend, x_axis.name, kind="axis", bins=bins)
+    panel = (
+        Panel(cells, "", x_ticks, y_ticks)
+        if space.finite
+        else Panel(cells.T[::-1], "", x_ticks, y_ticks[::-1])
     )
+    legend = f"rows: {y_axis.name}; columns: {x_axis.name}"
+    return StateLayout(observations, [panel], symbols, legend, x_axis.name, y_axis.name, bins=bins)

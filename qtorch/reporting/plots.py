@@ -1,6 +1,7 @@
-"""Charts and animations. Lines differ in dash as well as color, and labels are never parsed as math."""
+"""Charts. Lines differ in dash as well as color, and labels are never parsed as math."""
 
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import EngFormatter, NullLocator
-from PIL.Image import Image, Quantize, Transform
 
 from qtorch.reporting.console import escape_control_characters
 from qtorch.storage.run_directory import write_atomically
@@ -20,9 +21,8 @@ from qtorch.types import Point
 # Okabe and Ito's palette for readers with color vision deficiency.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.", ":")
-_MAX_LABEL_LENGTH = 70
-_LAST_FRAME_MILLISECONDS = 1500
-_DOTS_PER_INCH = 110
+_LONG_LABEL = re.compile(r"^(.{35}).{2,}(.{35})$")  # it would leave no space for the plot
+DOTS_PER_INCH = 110
 
 
 class Line(NamedTuple):
@@ -39,16 +39,25 @@ def escape_label(label: object) -> str:
     return escape_control_characters(label).replace("$", r"\$")
 
 
-def _shorten_label(label: str) -> str:
-    """Remove the middle of a label that would leave no space for the plot."""
-    half = _MAX_LABEL_LENGTH // 2
-    return label if len(label) <= _MAX_LABEL_LENGTH else f"{label[:half]}…{label[-half:]}"
+def create_subfigures(
+    sizes: Sequence[tuple[float, float]], rows: int = 1, title: str = ""
+) -> tuple[Figure, list[SubFigure]]:
+    """sizes: the width and the height of each column, in inches."""
+    widths, heights = zip(*sizes, strict=True)
+    figure = Figure((sum(widths), rows * max(heights)), DOTS_PER_INCH, layout="constrained")
+    figure.suptitle(escape_label(title))
+    return figure, list(figure.subfigures(rows, len(sizes), squeeze=False, width_ratios=widths).flat)
 
 
 def create_figure(columns: int = 1, rows: int = 1, title: str = "") -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(max(7, 5.4 * columns), 4.2 * rows), layout="constrained")
-    figure.suptitle(escape_label(title))
-    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+    figure, subfigures = create_subfigures([(max(7 / columns, 5.4), 4.2)] * columns, rows, title)
+    return figure, [subfigure.subplots() for subfigure in subfigures]
+
+
+def set_ticks(axis: Axis, labels: Sequence[str]) -> None:
+    """Label the integer positions from 0: all of a few short labels, otherwise evenly spaced ones."""
+    stride = 1 + len(labels) * max(map(len, labels), default=0) // 45
+    axis.set_ticks(range(0, len(labels), stride), [escape_label(label) for label in labels[::stride]])
 
 
 def plot_lines(
@@ -57,19 +66,19 @@ def plot_lines(
     x_label: str,
     y_label: str,
     title: str = "",
-    levels: Mapping[str, float] | None = None,
+    levels: Mapping[str, float | None] | None = None,
 ) -> None:
     """`levels` are reference values, such as the optimum, drawn as thin horizontal lines."""
-    handles = []
+    handles, known_levels = [], {name: level for name, level in (levels or {}).items() if level is not None}
     for line, color, dash in zip(lines.values(), cycle(COLORS), cycle(_DASHES)):
         marker = "o" if len(line.x) <= 12 else ""
         handles += axes.plot(line.x, line.y, color=color, linestyle=dash, marker=marker, markersize=4)
         if line.spread is not None:
             below, above = np.broadcast_to(line.spread, (2, len(line.y)))
             axes.fill_between(line.x, line.y - below, line.y + above, color=color, alpha=0.15, linewidth=0)
-    for level, dash in zip((levels or {}).values(), cycle(_DASHES)):
+    for level, dash in zip(known_levels.values(), cycle(_DASHES)):
         handles.append(axes.axhline(level, color="0.35", linewidth=0.8, linestyle=dash, zorder=1))
-    labels = [escape_label(_shorten_label(label)) for label in (*lines, *(levels or {}))]
+    labels = [escape_label(_LONG_LABEL.sub(r"\1…\2", label)) for label in (*lines, *known_levels)]
     axes.legend(handles, labels, fontsize="small").set_in_layout(False)
     axes.set(xlabel=escape_label(x_label), ylabel=escape_label(y_label))
     axes.set_title(escape_label(title), fontsize="medium")
@@ -92,43 +101,10 @@ def select_step_scale(all_axes: Iterable[Axes], lines: Iterable[Line]) -> None:
         axes.xaxis.set_minor_locator(NullLocator())
 
 
-def append_image(figure: Figure, image: Image) -> None:
-    """Widen the figure by `image`, which keeps its size in pixels so that its text stays legible."""
-    plot_width, plot_height = (figure.get_size_inches() * _DOTS_PER_INCH).tolist()
-    width, height = plot_width + image.width, max(plot_height, image.height + 30)
-    figure.set_size_inches(width / _DOTS_PER_INCH, height / _DOTS_PER_INCH)
-    figure.set_layout_engine("constrained", rect=(0, 0, plot_width / width, 1))
-    figure.figimage(np.asarray(image), plot_width, (height - 30 - image.height) // 2)
-
-
-def draw_image(axes: Axes, image: Image) -> None:
-    axes.imshow(image)
-    axes.set_axis_off()
-
-
 def save_figure(figure: Figure, path: Path) -> Path:
     """Write the format that the suffix of `path` names."""
     content = io.BytesIO()
     with matplotlib.rc_context({"pdf.fonttype": 42}):  # TrueType: publishers reject the default, Type 3
-        figure.savefig(content, format=path.suffix[1:], dpi=_DOTS_PER_INCH)
+        figure.savefig(content, format=path.suffix[1:])
     write_atomically(path, content.getvalue())
-    return path
-
-
-def save_animation(images: Iterable[Image], path: Path, frame_milliseconds: int) -> Path:
-    """Write a looping GIF that pauses on its last frame."""
-    # A palette image needs a quarter of the memory.
-    frames = [image if image.mode == "P" else image.quantize(method=Quantize.FASTOCTREE) for image in images]
-    size = tuple(map(max, zip(*(frame.size for frame in frames), strict=True)))
-    for index, frame in enumerate(frames):
-        if frame.size != size:
-            padded = frame.convert("RGB").transform(
-                size, Transform.AFFINE, (1, 0, 0, 0, 1, 0), fillcolor="white"
-            )
-            frames[index] = padded.quantize(method=Quantize.FASTOCTREE)
-    gif, durations = io.BytesIO(), [frame_milliseconds] * (len(frames) - 1) + [_LAST_FRAME_MILLISECONDS]
-    frames[0].save(
-        gif, "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0, optimize=False
-    )
-    write_atomically(path, gif.getvalue())
     return path

@@ -1,59 +1,45 @@
 """A greedy policy as text for the terminal."""
 
-from __future__ import annotations
-
 import sys
-from itertools import groupby
-from typing import TYPE_CHECKING
+from itertools import batched, groupby, zip_longest
+
+from torch import Tensor
 
 from qtorch.reporting.console import format_table
+from qtorch.reporting.history import select_ranked_states
+from qtorch.reporting.layouts import PANELS_PER_ROW, Panel, StateLayout
 
-if TYPE_CHECKING:  # the command line imports this module before it needs torch
-    from torch import Tensor
-
-    from qtorch.reporting.layouts import Panel, StateLayout
-
-_ARROWS = {(0, -1): "←<", (1, 0): "↓v", (0, 1): "→>", (-1, 0): "↑^"}  # Unicode, then ASCII
+_ASCII_ARROWS = str.maketrans("←↓→↑", "<v>^")
 _NO_ACTION = "."
-_MAX_GRID_SIZE = 60
-_MAX_LINE_LENGTH = 100
-_MAX_RANGE_COUNT = 60
-_RANKED_STATE_COUNT = 10
+_MAX_GRID_SIZE, _MAX_LINE_LENGTH, _MAX_RANGE_COUNT, _RANKED_STATE_COUNT = 60, 100, 60, 10
 
 
 def format_policy(layout: StateLayout, actions: Tensor, visits: Tensor | None = None) -> str:
     """actions, [C], is negative where no action is preferred. visits, [C], orders a list of states."""
-    style = 0 if "utf" in (sys.stdout.encoding or "utf").lower() else 1
-    symbols = [glyph if isinstance(glyph, str) else _ARROWS[glyph][style] for glyph in layout.glyphs]
-    symbols.append(_NO_ACTION)  # at index -1
+    labels = [*layout.symbols, _NO_ACTION]
+    symbols, shape = [labels[action] for action in actions.tolist()], layout.panels[0].cells.shape
     if layout.kind == "ranking":
-        lines = _format_ranking(layout, symbols, actions, visits)
+        rows = [
+            [layout.format_state(state), symbols[state], "" if visits is None else f"{visits[state]:,.0f}"]
+            for state in select_ranked_states(actions, visits, _RANKED_STATE_COUNT)
+        ]
+        header = ["state", "action", ""] if visits is None else ["most visited state", "action", "visits"]
+        lines = format_table(header, rows).splitlines()
     elif layout.kind == "axis":
-        lines = _format_ranges(layout, [symbols[action] for action in actions.tolist()])
-    elif max(shape := layout.panels[0].cells.shape) > _MAX_GRID_SIZE:
+        lines = _format_ranges(layout, symbols)
+    elif max(shape) > _MAX_GRID_SIZE:
         lines = [f"({shape[0]} by {shape[1]} cells are too many for a terminal; `qtorch show` draws them)"]
     else:
-        lines = _format_grid(layout, [symbols[action] for action in actions.tolist()])
+        lines = []
+        for blocks in batched((_format_panel(panel, symbols) for panel in layout.panels), PANELS_PER_ROW):
+            width = max(len(line) for block in blocks for line in block) + 3
+            lines += [
+                "".join(part.ljust(width) for part in row) for row in zip_longest(*blocks, fillvalue="")
+            ]
     if any(_NO_ACTION in line.replace("|", " ").split() for line in lines):
         lines.append(f"(a {_NO_ACTION} marks a state with no preferred action)")
-    return "\n".join(f"  {line}" for line in lines)
-
-
-def _format_ranking(
-    layout: StateLayout, symbols: list[str], actions: Tensor, visits: Tensor | None
-) -> list[str]:
-    counts = None if visits is None or not len(visits) else visits.numpy()
-    states = layout.select_ranked_states(actions.numpy(), counts, _RANKED_STATE_COUNT)
-    header = ["state", "action"] if counts is None else ["most visited state", "action", "visits"]
-    rows = [
-        [
-            layout.format_state(state),
-            symbols[actions[state]],
-            *([] if counts is None else [f"{counts[state]:,.0f}"]),
-        ]
-        for state in states
-    ]
-    return format_table(header, rows).splitlines()
+    text = "\n".join(f"  {line}".rstrip() for line in lines)
+    return text if "utf" in (sys.stdout.encoding or "utf").lower() else text.translate(_ASCII_ARROWS)
 
 
 def _format_ranges(layout: StateLayout, symbols: list[str]) -> list[str]:
@@ -62,25 +48,13 @@ def _format_ranges(layout: StateLayout, symbols: list[str]) -> list[str]:
     for symbol, group in groupby(zip(layout.panels[0].x_ticks, symbols, strict=True), lambda pair: pair[1]):
         first, *others = (tick for tick, _ in group)
         ranges.append((f"{first}..{others[-1]}" if others else first, symbol))
-    blocks = [[(layout.x_label, "action")]]
-    for entry in ranges[:_MAX_RANGE_COUNT]:
-        if sum(max(map(len, column)) + 2 for column in [*blocks[-1], entry]) > _MAX_LINE_LENGTH:
-            blocks.append(blocks[0][:1])
-        blocks[-1].append(entry)
-    tables = [format_table([s for s, _ in block], [[a for _, a in block]]) for block in blocks]
-    omitted = [f"... and {len(ranges) - _MAX_RANGE_COUNT:,} more ranges"] * (len(ranges) > _MAX_RANGE_COUNT)
-    return [*"\n".join(tables).splitlines(), *omitted]
-
-
-def _format_grid(layout: StateLayout, symbols: list[str]) -> list[str]:
-    blocks = [_format_panel(panel, symbols) for panel in layout.panels]
-    lines = []
-    for start in range(0, len(blocks), layout.panels_per_row):
-        row_blocks = blocks[start : start + layout.panels_per_row]
-        width = max(len(line) for block in row_blocks for line in block) + 3
-        for index in range(max(map(len, row_blocks))):
-            lines.append("".join((block[index:] or [""])[0].ljust(width) for block in row_blocks).rstrip())
-    return lines
+    lines, width = [], 2 + max(len(text) for entry in ranges for text in entry)
+    for block in batched(ranges[:_MAX_RANGE_COUNT], max(1, _MAX_LINE_LENGTH // width)):
+        states, actions = zip((layout.x_label, "action"), *block, strict=True)
+        lines += format_table(states, [actions]).splitlines()
+    return lines + [f"... and {len(ranges) - _MAX_RANGE_COUNT:,} more ranges"] * (
+        len(ranges) > _MAX_RANGE_COUNT
+    )
 
 
 def _format_panel(panel: Panel, symbols: list[str]) -> list[str]:

@@ -2,29 +2,27 @@
 
 import time
 from collections.abc import Callable
+from itertools import pairwise
 
-from qtorch.agents.tabular.definitions import MODEL, TABLE
+from tqdm import tqdm
+
+from qtorch.agents.tabular.definitions import TABLE
 from qtorch.config.schema import Settings
-from qtorch.reporting.console import print_lines
 from qtorch.training.callbacks import Observer, Snapshot
 from qtorch.types import EnvSpec
 
 _SLOW_STEP_SECONDS = 1e-3
 # A shorter interval may be mostly overhead, and a few long ones may be compilations or evaluations.
-_MIN_INTERVAL_SECONDS, _MIN_INTERVAL_COUNT = 0.05, 10
+_MIN_INTERVAL_SECONDS, _INTERVAL_COUNT = 0.05, 10
 
 
 class ProgressObserver(Observer):
     """The measured times affect only the terminal's output, never a setting or a result."""
 
-    def __init__(
-        self, update: Callable[[float, str], None], clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, update: Callable[[float, str], None]) -> None:
         """`update` takes the completed fraction and a note."""
-        self._update, self._clock = update, clock
-        self._score_note, self._learner_count, self._may_suggest_model = "", 1, False
-        self._previous: tuple[float, int] | None = None  # time and step
-        self._step_seconds: list[float] = []  # in each long interval
+        self._update, self._score_note, self._may_suggest_model = update, "", False
+        self._samples: list[tuple[float, int]] = []  # the time, and the steps of all learners
 
     def on_start(self, settings: Settings, env_spec: EnvSpec) -> None:
         self._learner_count = settings.seeds
@@ -36,23 +34,15 @@ class ProgressObserver(Observer):
 
     def on_progress(self, step: int, progress: float, is_block_end: bool) -> None:
         self._update(progress, f"{step:,} steps{self._score_note}")
-        if self._may_suggest_model:
-            self._check_step_time(step)
-
-    def _check_step_time(self, step: int) -> None:
-        now = self._clock()
-        (previous_time, previous_step), self._previous = self._previous or (now, step), (now, step)
-        if step == previous_step:
+        now, samples = time.monotonic(), self._samples
+        if not self._may_suggest_model or (samples and now - samples[-1][0] < _MIN_INTERVAL_SECONDS):
             return
-        step_seconds = (now - previous_time) / ((step - previous_step) * self._learner_count)
-        if step_seconds < _SLOW_STEP_SECONDS:
+        samples.append((now, step * self._learner_count))
+        if len(samples) > _INTERVAL_COUNT:
             self._may_suggest_model = False
-        elif now - previous_time >= _MIN_INTERVAL_SECONDS:
-            self._step_seconds.append(step_seconds)
-        if len(self._step_seconds) == _MIN_INTERVAL_COUNT:
-            self._may_suggest_model = False
-            print_lines(
-                f"hint: a step of this environment takes about {1000 * min(self._step_seconds):,.0f} ms. "
-                f"--agent {MODEL.name} plans on the transitions that it has seen, and usually needs far "
-                "fewer --steps."
-            )
+            seconds = min((b[0] - a[0]) / max(1, b[1] - a[1]) for a, b in pairwise(samples))
+            if seconds >= _SLOW_STEP_SECONDS:
+                tqdm.write(
+                    f"hint: a step of this environment takes about {1000 * seconds:,.0f} ms. --agent model "
+                    "plans on the transitions that it has seen, and usually needs far fewer --steps."
+                )

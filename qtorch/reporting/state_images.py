@@ -1,96 +1,174 @@
-"""Images of a learner's values, greedy actions and visit counts, in the form that its layout specifies."""
+"""A learner's values or visit counts as pixels, for TensorBoard's images and the cells of figures.
 
+Importing matplotlib takes longer than a short training, so this module uses only its font file.
+"""
+
+import math
 from collections.abc import Sequence
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
-from qtorch.reporting.charts import RANKED_STATE_COUNT, get_x_position, render_axis_chart, render_bar_chart
-from qtorch.reporting.drawing import LINE_HEIGHT, WHITE, format_number
-from qtorch.reporting.heatmaps import compute_geometry, render_heatmap
-from qtorch.reporting.history import Frame
-from qtorch.reporting.layouts import StateLayout
+from qtorch.reporting.history import Frame, select_ranked_states
+from qtorch.reporting.layouts import PANELS_PER_ROW, Panel, StateLayout
 
-_OUTLINE_COLOR = (213, 94, 0)
-
-
-def _get_displayed_values(layout: StateLayout, frame: Frame) -> np.ndarray:
-    """Return the values, [C]. Except on a map, unvisited states with no preferred action are NaN."""
-    values, is_known = frame.value.numpy(), frame.action.numpy() >= 0
-    if len(frame.visits):
-        is_known |= frame.visits.numpy() > 0
-    return values if layout.panels[0].letters else np.where(is_known, values, np.nan)
+# Five colors of viridis (Smith and van der Walt, CC0), which reads without color vision.
+COLOR_STOPS = np.array([[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]])
+_BLANK_COLOR, _GOAL_COLOR, _LETTER_COLORS = 226, 255, {"T": 0, "#": 120}  # gray levels
+_MIN_SYMBOL_CELL_SIZE, _MIN_NUMBER_CELL_SIZE, _LINE_HEIGHT = 8, 48, 20  # in pixels
+_RANKED_STATE_COUNT = 20
 
 
-def _select_displayed_states(layout: StateLayout, frame: Frame) -> np.ndarray:
+class StateView(NamedTuple):
+    """What one image shows."""
+
+    title: str
+    values: np.ndarray  # [C]; NaN where nothing is known
+    actions: np.ndarray | None  # [C]; None if the values are visit counts, which use a log scale
+    states: np.ndarray  # the display indices to show
+    limits: tuple[float, float]  # of the color scale
+
+
+def create_views(layout: StateLayout, frames: Sequence[Frame], of_visits: bool = False) -> list[StateView]:
+    """Return a view of each frame. All show the same states on the same scale."""
+    states = np.concatenate([panel.cells.ravel() for panel in layout.panels])
     if layout.kind == "ranking":
-        visits = frame.visits.numpy() if len(frame.visits) else None
-        return np.array(
-            layout.select_ranked_states(frame.action.numpy(), visits, RANKED_STATE_COUNT), dtype=int
+        states = select_ranked_states(frames[-1].action, frames[-1].visits, _RANKED_STATE_COUNT)
+    views = []
+    for step, value, action, visits in frames:
+        is_known = action >= 0 if visits is None else visits > 0
+        if not of_visits:
+            is_known |= (action >= 0) | bool(layout.panels[0].letters)
+        values = (
+            (visits if of_visits and visits is not None else value).where(is_known, math.nan).double().numpy()
         )
-    return np.concatenate([panel.cells.ravel() for panel in layout.panels])
+        title = f"{'Visits' if of_visits else 'Value and greedy action'}, step {step:,}"
+        views.append(StateView(title, values, None if of_visits else action.numpy(), states, (1, 2)))
+    shown = np.ma.masked_invalid([view.values[states] for view in views]).compressed()
+    low, high = (shown.min(), shown.max()) if len(shown) else (1, 1)
+    return [view._replace(limits=(low, high if high > low else low + (abs(low) or 1))) for view in views]
 
 
-def _compute_finite_range(values: np.ndarray) -> tuple[float, float]:
-    values = values[np.isfinite(values)]
-    return (float(values.min()), float(values.max())) if len(values) else (1.0, 1.0)
+@cache
+def _load_font(size: int) -> ImageFont.FreeTypeFont:
+    """Pillow's own font has no arrows."""
+    package = Path(find_spec("matplotlib").origin).parent  # type: ignore[arg-type, union-attr]
+    path = package / "mpl-data/fonts/ttf/DejaVuSans.ttf"
+    return ImageFont.truetype(path, size, layout_engine=ImageFont.Layout.BASIC)
 
 
-def compute_value_range(layout: StateLayout, frames: Sequence[Frame]) -> tuple[float, float]:
-    values = [_get_displayed_values(layout, each)[_select_displayed_states(layout, each)] for each in frames]
-    return _compute_finite_range(np.concatenate(values))
+@lru_cache(4096)
+def _render_tile(text: str, size: int, font_fraction: float, center: tuple[float, float]) -> np.ndarray:
+    """Return the opacity of one cell's text, [size, size]."""
+    tile, font_size = Image.new("L", (size, size)), size * min(font_fraction, 1.5 / max(1, len(text)))
+    position, font = (size * center[0], size * center[1]), _load_font(max(1, round(font_size)))
+    ImageDraw.Draw(tile).text(position, text, 255, font, "mm")
+    return np.array(tile)
 
 
-def render_values(
-    layout: StateLayout, frame: Frame, value_range: tuple[float, float] | None = None, title: str = ""
+def _render_texts(
+    texts: np.ndarray, size: int, font_fraction: float, center: tuple[float, float]
 ) -> Image.Image:
-    title = title or f"Value and greedy action, step {frame.step:,}"
-    values, actions = _get_displayed_values(layout, frame), frame.action.numpy()
-    value_range = value_range or compute_value_range(layout, [frame])
-    if layout.kind != "ranking":
-        render = render_heatmap if layout.kind == "grid" else render_axis_chart
-        return render(layout, title, values, value_range, actions)
-    states = _select_displayed_states(layout, frame).tolist()
-    columns: dict[str, Sequence[str]] = {"state": list(map(layout.format_state, states))}
-    if len(frame.visits):
-        title += " (most visited states)"
-        columns["visits"] = list(map(format_number, frame.visits[states].tolist()))
-    columns["action"] = ["" if action < 0 else str(layout.glyphs[action]) for action in actions[states]]
-    return render_bar_chart(title, columns, "value (max Q)", values[states].tolist(), value_range)
+    """Return the mask of texts, [rows, columns], assembled from one tile for each distinct text."""
+    distinct, indices = np.unique(texts, return_inverse=True)
+    tiles = np.stack([_render_tile(text, size, font_fraction, center) for text in distinct.tolist()])
+    return Image.fromarray(tiles[indices].swapaxes(1, 2).reshape(len(texts) * size, -1))
+
+
+def _map_colors(view: StateView, states: np.ndarray) -> np.ndarray:
+    """Return the color of each of `states`, with RGB on a new last axis."""
+    scale = np.log if view.actions is None else np.asarray
+    stops, values = np.linspace(*scale(view.limits), len(COLOR_STOPS)), scale(view.values[states])
+    colors = np.stack([np.interp(values, stops, channel) for channel in COLOR_STOPS.T], -1)
+    return np.nan_to_num(colors, nan=_BLANK_COLOR).astype(np.uint8)
+
+
+def get_cell_size(layout: StateLayout) -> int:
+    """Return the side of a grid's cell, in pixels."""
+    rows, columns = layout.panels[0].cells.shape
+    return max(1, min(72, 720 // max(rows, columns * min(PANELS_PER_ROW, len(layout.panels)))))
+
+
+def render_panel(layout: StateLayout, panel: Panel, view: StateView) -> Image.Image:
+    """Draw each cell's color, and if there is space, its letter or action and its value."""
+    size, (rows, columns), values = get_cell_size(layout), panel.cells.shape, view.values[panel.cells]
+    letters = np.array(panel.letters or ["." * columns] * rows).view("U1").reshape(rows, columns)
+    colors, is_floor = _map_colors(view, panel.cells), np.isin(letters, [".", "S"])
+    colors[~is_floor] = _GOAL_COLOR
+    for letter, color in _LETTER_COLORS.items():
+        colors[letters == letter] = color
+    inks = np.where(colors @ [0.3, 0.59, 0.11] < 128, 255, 0).astype(np.uint8)
+    image, ink = (
+        Image.fromarray(array).resize((columns * size, rows * size), Image.Resampling.NEAREST)
+        for array in (colors, inks)
+    )
+    if size >= _MIN_SYMBOL_CELL_SIZE:
+        symbols = "" if view.actions is None else np.array([*layout.symbols, ""])[view.actions[panel.cells]]
+        has_numbers = size >= _MIN_NUMBER_CELL_SIZE
+        layers = [(np.where(is_floor, symbols, letters), 0.6 if has_numbers else 0.8, (0.5, 0.44))]
+        if has_numbers:
+            numbers = np.char.mod("%d" if view.actions is None else "%.3g", np.nan_to_num(values))
+            layers.append((np.where(np.isnan(values) | ~is_floor, "", numbers), 0.2, (0.5, 0.84)))
+        layers += [(np.where(letters == "S", "S", ""), 0.25, (0.15, 0.17))] * bool(panel.letters)
+        for texts, font_fraction, center in layers:
+            image.paste(ink, mask=_render_texts(texts, size, font_fraction, center))
+    for row, column in panel.walls:
+        ImageDraw.Draw(image).line((column * size, row * size, column * size, (row + 1) * size), "black", 5)
+    return image
+
+
+def format_rows(layout: StateLayout, view: StateView) -> list[str]:
+    """Return the value and the action of each of the view's states."""
+    texts = [f"{value:.4g}".replace("nan", "") for value in view.values[view.states]]
+    actions = [-1] * len(texts) if view.actions is None else view.actions[view.states]
+    return [
+        f"{text}, action {layout.symbols[a]}" if a >= 0 else text
+        for text, a in zip(texts, actions, strict=True)
+    ]
+
+
+def _render_list(layout: StateLayout, view: StateView) -> Image.Image:
+    """Draw a bar for each state; of a long axis, for evenly spaced states."""
+    view = view._replace(states=view.states[:: 1 + len(view.states) // 40])
+    image = Image.new("RGB", (600, _LINE_HEIGHT * max(1, len(view.states))), "white")
+    draw, lengths = ImageDraw.Draw(image), np.interp(view.values[view.states], view.limits, (10, 200))
+    rows = zip(view.states, format_rows(layout, view), _map_colors(view, view.states).tolist(), strict=True)
+    for row, (state, text, color) in enumerate(rows):
+        top = row * _LINE_HEIGHT
+        draw.rectangle((0, top, np.nan_to_num(lengths[row]), top + _LINE_HEIGHT - 3), tuple(color))
+        draw.text(
+            (210, top), f"{layout.x_label} {layout.format_state(state)}: {text}", "black", _load_font(13)
+        )
+    return image
+
+
+def _render_view(layout: StateLayout, view: StateView) -> Image.Image:
+    """Arrange the panels under a title that gives the color scale."""
+    images = [
+        render_panel(layout, panel, view) if layout.kind == "grid" else _render_list(layout, view)
+        for panel in layout.panels
+    ]
+    width, height = images[0].width + 8, images[0].height + _LINE_HEIGHT
+    row_count, font = math.ceil(len(images) / PANELS_PER_ROW), _load_font(13)
+    title = "{}: {:.3g} (purple) to {:.3g} (yellow)".format(view.title, *view.limits)
+    size = max(540, width * len(images) // row_count), height * row_count + _LINE_HEIGHT
+    draw = ImageDraw.Draw(canvas := Image.new("RGB", size, "white"))
+    draw.text((0, 2), title, "black", font)
+    for index, (panel, image) in enumerate(zip(layout.panels, images, strict=True)):
+        left, top = index % PANELS_PER_ROW * width, index // PANELS_PER_ROW * height + _LINE_HEIGHT
+        axis_names = f"rows: {layout.y_label}; columns: {layout.x_label}" * bool(layout.y_label)
+        draw.text((left, top + 2), panel.title or axis_names, "black", font)
+        canvas.paste(image, (left, top + _LINE_HEIGHT))
+    return canvas
+
+
+def render_values(layout: StateLayout, frame: Frame) -> Image.Image:
+    return _render_view(layout, *create_views(layout, [frame]))
 
 
 def render_visits(layout: StateLayout, frame: Frame) -> Image.Image:
-    visits = np.where(frame.visits.numpy() > 0, frame.visits.numpy(), np.nan)
-    states = _select_displayed_states(layout, frame)
-    visit_range, suffix = _compute_finite_range(visits[states]), f", step {frame.step:,}"
-    if layout.kind == "grid":
-        return render_heatmap(
-            layout, f"Visits (log scale; light gray: none){suffix}", visits, visit_range, None
-        )
-    if layout.kind == "axis":
-        return render_axis_chart(layout, f"Visits (log scale){suffix}", visits, visit_range, None)
-    title = f"The most visited of {np.isfinite(visits).sum():,} states seen{suffix}"
-    labels = list(map(layout.format_state, states.tolist()))
-    return render_bar_chart(title, {"state": labels}, "visits", visits[states].tolist(), visit_range)
-
-
-def outline_cells(image: Image.Image, layout: StateLayout, indices: Sequence[int]) -> Image.Image:
-    """Return a copy of a grid or axis image from render_values, with these display indices outlined."""
-    image = image.copy()
-    boxes: list[tuple[float, float, float, float]] = []
-    if layout.kind == "axis":
-        for index in indices:
-            left, right = (get_x_position(layout, index + offset) for offset in (-0.5, 0.5))
-            boxes.append((left - 3, 2 * LINE_HEIGHT - 4, right + 3, image.height - LINE_HEIGHT - 4))
-    else:
-        size, origins, _, _ = compute_geometry(layout)
-        padding = 0 if size >= 24 else 4  # the outline would hide a small cell
-        for panel, (left, top) in zip(layout.panels, origins, strict=True):
-            for row, column in np.argwhere(np.isin(panel.cells, indices)).tolist():
-                x, y = left + column * size, top + row * size
-                boxes.append((x - padding, y - padding, x + size + padding, y + size + padding))
-    draw = ImageDraw.Draw(image)
-    for box in boxes:
-        draw.rectangle(box, outline=WHITE, width=4)
-        draw.rectangle(box, outline=_OUTLINE_COLOR, width=3)
-    return image
+    return _render_view(layout, *create_views(layout, [frame], of_visits=True))

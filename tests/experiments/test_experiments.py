@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from qtorch.cli.main import main
-from qtorch.experiments.registry import EXPERIMENTS, load_experiment
+from qtorch.experiments.registry import EXPERIMENTS
 
 
 def run_experiment(name, seeds, **options):
-    return load_experiment(name)(seeds, 0, **options).values
+    return EXPERIMENTS[name](seeds, 0, **options).values
 
 
 def test_the_command_lists_them_and_runs_one(capsys):
@@ -54,7 +54,7 @@ def test_a_weak_trap_is_only_risked_with_stochastic_moves():
 
 
 def test_the_far_goal_wins_from_the_gamma_worked_out_on_paper():
-    for gamma, share in run_experiment("two-goals", 2)["far"].items():
+    for gamma, share in run_experiment("two-goals", 2).items():
         assert share == (10 * gamma**5 - 0.1 * sum(gamma**step for step in range(1, 5)) > gamma)
 
 

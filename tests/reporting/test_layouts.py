@@ -7,15 +7,21 @@ import pytest
 import torch
 from builders import Corridor
 from gymnasium import spaces
+from matplotlib.figure import Figure
 
 from qtorch.config.schema import Settings
 from qtorch.envs.loading import load_env
-from qtorch.reporting.charts import get_x_position
-from qtorch.reporting.heatmaps import compute_geometry
 from qtorch.reporting.history import Frame, find_unlearned_states
 from qtorch.reporting.layouts import create_layout
 from qtorch.reporting.policy_text import format_policy
-from qtorch.reporting.state_images import compute_value_range, render_values, render_visits
+from qtorch.reporting.state_figures import StateFigure, animate_states
+from qtorch.reporting.state_images import (
+    create_views,
+    get_cell_size,
+    render_panel,
+    render_values,
+    render_visits,
+)
 from qtorch.spaces import Observations
 
 SPACES = {
@@ -43,7 +49,10 @@ def test_every_kind_of_space_renders_at_any_value_scale(space, kind, scale):
     indices = torch.arange(len(layout.observations))
     assert layout.kind == kind and layout.get_indices(layout.observations).equal(indices)
     frame = Frame(1, (indices + 1.0) * scale, (indices + 1) % 4 - 1, indices.float())
-    for image in (render_values(layout, frame), render_visits(layout, frame)):
+    images = [render_values(layout, frame), render_visits(layout, frame)]
+    if scale != 0:  # matplotlib takes most of this test's time
+        images += animate_states(layout, create_views(layout, [frame], of_visits=np.isnan(scale)))
+    for image in images:
         assert max(image.size) < 1000 and len(image.getcolors(2**16)) > 2
     assert (
         max(map(len, format_policy(layout, frame.action, frame.visits).splitlines())) < 120 or kind == "grid"
@@ -62,11 +71,11 @@ def test_one_axis_is_plotted_against_the_state_and_printed_as_ranges():
         ["state", "10..12", "13", "14", "15"],
         ["action", "1", "0", "-1", "."],
     ]
-    pixels = np.array(render_values(layout, frame))
-    is_marker = (pixels == (213, 94, 0)).all(-1)
-    rows = [np.flatnonzero(is_marker[:, round(get_x_position(layout, index))]) for index in range(6)]
-    assert rows[0].mean() == rows[2].mean() < rows[3].mean() < rows[4].mean() and len(rows[5]) == 0
-    assert compute_value_range(layout, [frame]) == (0, 4)  # the last state has not been learned
+    (view,), figure = create_views(layout, [frame]), Figure()
+    values, actions = StateFigure(figure, layout, view).draw(view)
+    assert actions.get_ydata().tolist() == [2, 2, 2, 1, 0, None] and np.isnan(values.get_ydata()[5])
+    assert [label.get_text() for label in figure.axes[1].get_xticklabels()] == list(map(str, range(10, 16)))
+    assert view.limits == (0, 4)  # the last state has not been learned
 
 
 def test_two_axes_are_labelled_with_their_keys_and_values():
@@ -94,9 +103,7 @@ def test_other_finite_spaces_list_the_most_visited_states():
 def test_terminal_legend_names_only_letters_that_the_policy_shows(rows, expected):
     layout = create_layout(load_env({"env": "grid", "env_args": {"map": rows}}), Settings())
     text = format_policy(layout, torch.zeros(len(layout.observations), dtype=torch.int64))
-    assert layout.text_legend == expected and all(
-        entry[0] in text for entry in layout.text_legend.split(", ")
-    )
+    assert layout.legend == expected and all(entry[0] in text for entry in layout.legend.split(", "))
 
 
 def test_tied_actions_count_as_unlearned_at_any_value():
@@ -106,11 +113,18 @@ def test_tied_actions_count_as_unlearned_at_any_value():
 
 def test_heatmap_draws_each_cells_own_arrow():
     layout = create_layout(load_env({"env": "grid", "env_args": {"map": "S..\n..G"}}), Settings())
-    left, right = layout.glyphs.index((0, -1)), layout.glyphs.index((0, 1))
+    left, right = layout.symbols.index("←"), layout.symbols.index("→")
     frame = Frame(1, torch.zeros(6), torch.tensor([-1, left, right, right, -1, -1]), torch.ones(6))
-    size, [(x, y)], _, _ = compute_geometry(layout)
-    is_white = (np.array(render_values(layout, frame)) > 250).all(-1)[y : y + 2 * size, x : x + 3 * size]
-    cells = is_white.reshape(2, size, 3, size).swapaxes(1, 2).reshape(6, size, size)[:, 5 : size - 22, 5:-5]
-    # An arrow's head has more pixels than its tail.
-    directions = [np.sign(np.median(cell.nonzero()[1]) - (cell.shape[1] - 1) / 2) for cell in cells[1:4]]
+    size, image = get_cell_size(layout), render_panel(layout, *layout.panels, *create_views(layout, [frame]))
+    is_white = (np.array(image) > 200).all(-1)
+    cells = is_white.reshape(2, size, 3, size).swapaxes(1, 2).reshape(6, size, size)[:, : size * 2 // 3]
+    # An arrow is tallest at its head.
+    directions = [np.sign(cell.sum(0).argmax() - size / 2) for cell in cells[1:4]]
     assert directions == [-1, 1, 1] and not cells[4].any()
+
+
+def test_animation_frames_keep_nothing_of_earlier_frames():
+    layout = create_layout_for(spaces.Discrete(6))
+    frames = [Frame(step, torch.arange(6.0) * step, torch.full((6,), step), None) for step in (1, 2, 1)]
+    first, second, third = animate_states(layout, create_views(layout, frames))
+    assert first == third != second

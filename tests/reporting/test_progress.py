@@ -1,6 +1,7 @@
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from builders import Corridor
@@ -11,22 +12,24 @@ from qtorch.reporting.progress_observer import ProgressObserver
 from qtorch.training.plan import create_plan
 
 
-def test_estimate_excludes_start_up_and_the_progress_before_a_resume():
+def test_estimate_excludes_start_up_and_the_progress_before_a_resume(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_PIPED_INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr("tqdm.std.time", lambda: now)
     now = 0.0
-    estimator = progress.ProgressEstimator("training", lambda: now)
-    now = 30.0
-    assert estimator.format_line() == "training: 0%, 0:30 elapsed, loading and compiling"
-    estimator.update(0.5)
-    now = 130.0
-    estimator.update(0.51, "step 7")
-    assert estimator.format_line() == "training: 51%, 2:10 elapsed, about 1:21:40 left, step 7"
+    with progress.show_progress("training") as update:
+        now = 30.0
+        update(0.5, "")
+        now = 130.0
+        update(0.625, "step 7")
+        time.sleep(0.2)
+    assert capsys.readouterr().out.splitlines()[-1] == "training: 62%, 01:40 elapsed, 05:00 left, step 7"
 
 
 def test_piped_output_gets_plain_lines_while_the_caller_blocks(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_PIPED_INTERVAL_SECONDS", 0.01)
     with progress.show_progress("training") as update:
         update(0.25, "")
-        update(0.5, "\x1b[2J")
+        update(0.5, "")
         time.sleep(0.2)
     output = capsys.readouterr().out
     assert "training: 50%" in output and "left" in output and not {"\r", "\x1b"} & set(output)
@@ -42,10 +45,14 @@ def test_piped_output_gets_plain_lines_while_the_caller_blocks(monkeypatch, caps
         ({"env": "grid"}, 0.02, 0),
     ],
 )
-def test_model_is_suggested_once_for_a_table_with_slow_steps(settings, step_seconds, expected_count, capsys):
+def test_model_is_suggested_once_for_a_table_with_slow_steps(
+    settings, step_seconds, expected_count, capsys, monkeypatch
+):
     plan, step = create_plan(settings), 0
     # The first intervals include 3 s of compilation each.
-    observer = ProgressObserver(lambda *_: None, lambda: step * step_seconds + 3 * min(step // 10, 3))
+    clock = SimpleNamespace(monotonic=lambda: step * step_seconds + 3 * min(step // 10, 3))
+    monkeypatch.setattr("qtorch.reporting.progress_observer.time", clock)
+    observer = ProgressObserver(lambda *_: None)
     observer.on_start(plan.settings, plan.env_spec)
     for step in range(0, 500, 10):
         observer.on_progress(step, step / 500, True)

@@ -76,7 +76,7 @@ def test_one_axis_gets_every_animation():
 
 def test_comparison_draws_no_shared_optimum_for_small_but_different_optima(monkeypatch):
     levels = []
-    monkeypatch.setattr("qtorch.api.show.plot_lines", lambda *arguments: levels.append(arguments[-1]))
+    monkeypatch.setattr("qtorch.reporting.plots.plot_lines", lambda *arguments: levels.append(arguments[-1]))
     first, second = (
         qtorch.train(env="grid", env_args={"goal_reward": reward, "step_reward": 0}, steps=500)
         for reward in (1e-9, 2e-9)

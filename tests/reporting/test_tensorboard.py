@@ -110,3 +110,10 @@ def test_text_tab_has_the_summary_and_the_diagnosis_as_plain_text():
     )
     assert "table on *a*&lt;b&gt;.txt: 2,000 steps" in summary and "exact return" in summary
     assert next(iter(run.result["diagnosis"].values()))[:15] in diagnosis
+
+
+def test_training_logs_images_without_importing_matplotlib():
+    code = "import sys, qtorch.cli.main as m; m.main(sys.argv[1:]); sys.exit('matplotlib' in sys.modules)"
+    command = [sys.executable, "-c", code, "train", "--steps", "2000", "--out", "logs/run"]
+    assert subprocess.run(command, env=CHILD_ENV, capture_output=True).returncode == 0
+    assert load_runs("logs").Tensors("run", "policy/visits")[-1].step == 2000
