@@ -8,7 +8,8 @@ from typing import Any
 from qtorch.config.fields import declare_setting
 from qtorch.config.parsing import make_number_parser, parse_list
 
-COLUMN_ROLES = ("state", "action", "reward", "next_state", "terminated", "truncated", "episode", "step")
+_OTHER_ROLES = ("next_state", "terminated", "truncated", "episode", "step", "propensity", "allowed_actions")
+COLUMN_ROLES = ("state", "action", "reward", *_OTHER_ROLES)
 
 
 def _parse_data(value: Any) -> Any:

@@ -1,30 +1,30 @@
-"""From a column's cells to numbers, flags or labels. Each bad cell is reported with its line."""
+"""From a column's cells to numbers, flags, times or labels. Each bad cell is reported with its line."""
 
 import re
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import product
+from typing import Any
 
 import numpy as np
 
 from qtorch.errors import UsageError
-from qtorch.logs.labels import compute_label_key, list_distinct_labels, split_vector_text
-from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, factorize
+from qtorch.logs.labels import LabelledActions, convert_number, is_missing, split_vector_text
+from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, create_column
 
 MAX_CATEGORY_COUNT = 64  # a column with more distinct fractions than this is a measurement
 _MAX_MAGNITUDE = 1e30
 _MIN_NUMERIC_SHARE = 0.9  # in a column with this share of numbers, isolated text is a bad cell
-_MISSING_MARKERS = re.compile(r"na|n/a|nan|null|-?inf|[-?]|#.*[!?a]", re.IGNORECASE)
 _FLAGS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
-_NUMBER = (
-    r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+)(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][+-]?\d+)?"
-)
-_NUMBER_FORMATS = {  # by decimal separator
-    point: re.compile(_NUMBER.format(point=point, group=f"{group} '\u00a0\u202f"), re.ASCII)
-    for point, group in (".,", ",.")
-}
+_NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}([{0} '\u00a0\u202f]\d{{3}})+)([{1}]\d*)?|[{1}]\d+)([eE][+-]?\d+)?"
+_NUMBER_FORMATS = {point: re.compile(_NUMBER.format(group, point), re.ASCII) for point, group in (".,", ",.")}
+_NUMBER_WITH_UNIT = re.compile(r"-?([$€£¥₹]\s?-?[\d.,]+|[\d.,]+\s?[$€£¥₹%]|\d+[.,]\d+\s?[^\d\s]{1,4})")
+_DATE_FORMATS = ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%b/%Y", "%b/%d/%Y", "%Y/%m")
+_TIME_FORMATS = ("", "/%H:%M", "/%H:%M:%S", "/%I:%M/%p", "/%I:%M:%S/%p")
 
 
-def _parse_number(cell: Any, point: str) -> float:
+def _parse_number(cell: Any, point: str = ".") -> float:
     """Return NaN for a cell that is not a number with this decimal separator."""
     if not isinstance(cell, str):
         return float(cell) if isinstance(cell, int | float) else np.nan
@@ -34,158 +34,200 @@ def _parse_number(cell: Any, point: str) -> float:
     return float(re.sub(rf"[^\deE+{point}-]", "", text).replace(",", "."))
 
 
-def _convert_number(value: Any) -> Any:
-    is_integer = isinstance(value, float) and value.is_integer() and abs(value) < MAX_EXACT_INTEGER
-    return int(value) if is_integer else value
-
-
-def convert_to_labels(column: Column) -> Column:
-    """Return a column whose labels are distinct and sorted. An integer-valued float becomes an int."""
-    cells, indices = column.labels, column.values
-    if cells is None:
-        distinct, indices = factorize(column.values)
-        cells = distinct.tolist()
-    cells = list(map(_convert_number, cells))
-    keys = list(map(compute_label_key, cells))
-    labels = list_distinct_labels(list(dict(zip(keys, cells, strict=True)).values()))
-    if labels == cells:
-        return Column(column.name, indices, labels)
-    order = {compute_label_key(label): index for index, label in enumerate(labels)}
-    return Column(column.name, np.array([order[key] for key in keys], np.int32)[indices], labels)
+def _parse_time(text: str, time_format: str | None) -> float:
+    """Return seconds, or NaN. The format None is ISO 8601. A time with no offset is taken as UTC."""
+    with suppress(ValueError):
+        if time_format is None:
+            time = datetime.fromisoformat(text.removesuffix(" UTC"))
+        else:
+            time = datetime.strptime(re.sub("[-./, ]+", "/", text), time_format)
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    return np.nan
 
 
 class CellParser:
-    """Reads the selected rows of a table's columns."""
+    """Reads the selected rows of a table's columns. Each result has one entry for each of those N rows."""
 
     def __init__(self, table: Table, rows: np.ndarray) -> None:
-        """rows: a mask over the table's rows."""
-        self._table, self._rows = table, rows
+        self.table, self.rows = table, rows
 
-    def _reject(self, column: Column, is_bad: np.ndarray, problem: str) -> NoReturn:
-        index = int(is_bad.reshape(len(is_bad), -1).any(1).argmax())
-        location = self._table.locate_row(int(np.flatnonzero(self._rows)[index]))
-        cell = _convert_number(column.get_cell(index))
-        content = "empty or NaN" if cell is None or cell != cell else f"{cell!r:.80}"
-        raise UsageError(f"{self._table.name}, {location}: {column.name} is {content}, {problem}")
+    def reject_rows(self, column: Column, is_bad: np.ndarray, problem: str) -> None:
+        """Raise for the table's first row in the mask `is_bad`, if any. `column` has the N selected rows."""
+        if len(indices := np.flatnonzero(is_bad)):
+            index = indices[self.rows[indices].argmin()]
+            cell = (
+                column.values[index].tolist()
+                if column.labels is None
+                else column.labels[column.values[index]]
+            )
+            content = "empty or NaN" if convert_number(cell) is None else f"{convert_number(cell)!r:.80}"
+            raise UsageError(
+                f"{self.table.locate_row(self.rows[index])}: {column.name} is {content}, {problem}"
+            )
 
-    def _parse_cells(self, column: Column) -> np.ndarray:
+    def _select_scalars(self, column: Column) -> Column:
+        column = column.select_rows(self.rows)
+        if column.values.size != len(self.rows):
+            self.reject_rows(column, np.ones(1, bool), "but must be a single value")
+        return column._replace(values=column.values.reshape(-1))
+
+    def _parse_labels(self, column: Column) -> np.ndarray:
         """Return each label's number, or NaN, by the decimal separator that fits the most labels."""
         labels = column.labels or []
-        dotted = np.array([_parse_number(label, ".") for label in labels])
-        has_comma = np.array([isinstance(label, str) and "," in label for label in labels])
-        if not has_comma.any():
-            return dotted
-        with_comma = np.array([_parse_number(label, ",") for label in labels])
-        dot_count, comma_count = np.isfinite(dotted).sum(), np.isfinite(with_comma).sum()
-        if dot_count == comma_count == len(labels):
-            problem = "in which the comma may separate decimals or thousands; write it as 1.234 or 1234"
-            self._reject(column, has_comma[column.values], problem)
-        return with_comma if comma_count > dot_count else dotted
+        with_dot, with_comma = (np.array([_parse_number(x, point) for x in labels]) for point in ".,")
+        dot_count, comma_count = np.isfinite(with_dot).sum(), np.isfinite(with_comma).sum()
+        differs = abs(with_dot - with_comma) > 0
+        # A dot before three digits is a decimal point, unless the file suggests a locale that groups by dots.
+        may_group = self.table.delimiter == ";" or (self.table.delimiter and differs.sum() < dot_count)
+        if dot_count == comma_count and (may_group or any("," in str(label) for label in labels)):
+            problem = "which is ambiguous: it may have decimals or thousands; write 1.2340 or 1234"
+            self.reject_rows(column, differs[column.values], problem)
+        return with_comma if comma_count > dot_count else with_dot
 
-    def _require_numbers(self, column: Column, values: np.ndarray) -> np.ndarray:
-        if values.dtype.kind == "f" and not (is_valid := abs(values) < np.float64(_MAX_MAGNITUDE)).all():
-            self._reject(column, ~is_valid, f"but must be a number within ±{_MAX_MAGNITUDE:g}")
+    def parse_numbers(self, column: Column, is_probability: bool = False) -> np.ndarray:
+        column = self._select_scalars(column)
+        values = column.values if column.labels is None else self._parse_labels(column)[column.values]
+        values = values.astype(float, copy=False)
+        if is_probability:
+            self.reject_rows(column, ~((values > 0) & (values <= 1)), "but must be above 0 and at most 1")
+        self.reject_rows(column, ~(abs(values) < _MAX_MAGNITUDE), "but must be a number within ±1e30")
         return values
 
-    def parse_numbers(self, column: Column) -> np.ndarray:
-        """Return [N]."""
-        column = column.select_rows(self._rows)
-        values = column.values if column.labels is None else self._parse_cells(column)[column.values]
-        if values.size != len(values):
-            self._reject(column, np.ones(1, bool), "but must be a single number")
-        return self._require_numbers(column, values.reshape(-1))
+    def parse_steps(self, column: Column) -> np.ndarray:
+        """Return numbers that are in the order of the cells, which are numbers, dates or timestamps."""
+        selected = self._select_scalars(column)
+        texts = list(map(str, selected.labels or ()))
+        formats = [None, *map("".join, product(_DATE_FORMATS, _TIME_FORMATS))]
+        if not texts or _parse_number(texts[0].replace(",", ".")) > -np.inf:
+            return self.parse_numbers(column)
+        sample = texts[:: len(texts) // 20 + 1]
+        formats = [each for each in formats if any(_parse_time(text, each) > -np.inf for text in sample)]
+        readings = [np.array([_parse_time(text, each) for text in texts]) for each in formats or [None]]
+        best = min(readings, key=lambda times: np.isnan(times).sum())
+        problem = "but must be a number or a date in the format of the others; or give --columns step=none"
+        self.reject_rows(selected, np.isnan(best)[selected.values], problem)
+        for times in (times for times in readings if not np.isnan(times).any()):
+            is_reordered = times.argsort(stable=True).argsort() != best.argsort(stable=True).argsort()
+            problem = "which is ambiguous: the day or the month may be first; write dates as 2024-01-31"
+            self.reject_rows(selected, is_reordered[selected.values], problem)
+        return best[selected.values]
 
-    def parse_flags(self, column: Column, may_be_empty: np.ndarray) -> np.ndarray:
-        """Return Booleans, [N]. Empty is False in the rows `may_be_empty`, or if only True is written out."""
-        column = column.select_rows(self._rows)
-        values = column.values
+    def parse_flags(self, column: Column, may_be_empty: np.ndarray | bool) -> np.ndarray:
+        """Empty is False in the rows `may_be_empty`, or if only True is written out."""
+        column = self._select_scalars(column)
+        values, is_empty = column.values, column.find_empty_cells()
         if column.labels is not None:
-            flags = [
-                _FLAGS.get(str(label).strip().lower(), _parse_number(str(label or 0).replace(",", "."), "."))
-                for label in column.labels
-            ]
-            values = np.nan_to_num(flags, nan=2)[values]
+            texts = [str(label).strip().lower().replace(",", ".") for label in column.labels]
+            values = np.array([_FLAGS.get(text, _parse_number(text)) for text in texts])[values]
         is_true = values == 1
-        is_bad, is_empty = ~is_true & (abs(values) > 0), column.find_empty_cells()
-        if values.size != len(values):
-            is_bad[:] = True
-        elif not (is_true.any() and (is_true.ravel() | is_empty).all()):
-            is_bad = is_bad.ravel() | (is_empty & ~may_be_empty)
-        if is_bad.any():
-            self._reject(column, is_bad, "but must be true, false, 1 or 0")
-        return is_true.reshape(-1)
+        is_empty &= may_be_empty | (is_true.any() and (is_true | is_empty).all())
+        self.reject_rows(column, ~(is_true | is_empty | (values == 0)), "but must be true, false, 1 or 0")
+        return is_true
 
-    def parse_identifiers(self, column: Column) -> np.ndarray:
-        """Return integers that are equal where the cells are, [N]."""
-        column = self._select_filled_rows(column)
-        if column.labels is not None:
-            return convert_to_labels(column).values
-        return factorize(column.values.reshape(len(column.values), -1)[:, 0])[1]
-
-    def _select_filled_rows(self, column: Column) -> Column:
-        column = column.select_rows(self._rows)
-        if (is_empty := column.find_empty_cells()).any():
-            self._reject(column, is_empty, "but this row needs a value")
+    def parse_identifiers(self, column: Column) -> Column:
+        column = self._select_scalars(column)
+        self.reject_rows(column, column.find_empty_cells(), "but this row needs a value")
         return column
 
-    def split_components(self, column: Column) -> tuple[list[Column], list[int]]:
+    def parse_action_masks(self, column: Column, actions: LabelledActions) -> np.ndarray:
+        """Return [N, A]. Each row allows at least one action."""
+        column = column.select_rows(self.rows)
+        if column.labels is None:
+            column = create_column(column.name, column.values.astype(object))
+        masks = actions.convert_to_masks(column.labels or [])[column.values]
+        self.reject_rows(column, ~masks.any(1), f"which allows none of the actions {actions.labels!r:.200}")
+        return masks
+
+    def parse_components(
+        self, columns: Sequence[Column], allow_missing: bool
+    ) -> tuple[list[Column], list[int]]:
+        """Return a column of numbers or labels for each component of a state or an action, and its shape."""
+        splits = [self._split_vectors(column.select_rows(self.rows)) for column in columns]
+        components = [self._infer_values(part, allow_missing) for parts, _ in splits for part in parts]
+        for column in components:
+            if not allow_missing:
+                self.reject_rows(column, column.find_empty_cells(), "but this row needs a value")
+            if column.labels is None and column.values.dtype.kind == "f":
+                is_too_large = abs(column.values) >= np.float64(_MAX_MAGNITUDE)
+                self.reject_rows(column, is_too_large, "but must be a number within ±1e30")
+        return components, splits[0][1] if len(splits) == 1 else [len(components)]
+
+    def _split_vectors(self, column: Column) -> tuple[list[Column], list[int]]:
         """Return a column for each component of the cells, and the shape of one cell."""
-        column = self._select_filled_rows(column)
         if column.labels is None:
             shape = list(column.values.shape[1:])
             arrays = column.values.reshape(len(column.values), int(np.prod(shape))).T
             names = [f"{column.name}[{index}]" for index in range(len(arrays))] if shape else [column.name]
             return list(map(Column, names, arrays)), shape
         vectors = list(map(self._split_cell, column.labels))
-        if not any(vectors) or (not all(vectors) and self._table.delimiter):
+        is_scalar = np.array(
+            [not x and not is_missing(y) for x, y in zip(vectors, column.labels, strict=True)]
+        )
+        if not any(vectors) or (is_scalar.any() and self.table.delimiter):
             return [column], []
-        lengths = np.array([len(vector) if vector and None not in vector else 0 for vector in vectors])
-        length = int(np.bincount(lengths[column.values]).argmax())
-        if not length or (lengths != length).any():
-            self._reject(column, (lengths != (length or -1))[column.values], f"but must have {length} values")
-        parts = enumerate(zip(*vectors, strict=True))
+        lengths = np.array(list(map(len, vectors)))[column.values]
+        length = int(np.bincount(lengths, lengths > 0).argmax())
+        is_bad = is_scalar[column.values] | ((lengths > 0) & (lengths != length))
+        self.reject_rows(column, is_bad, f"but must have {length} values")
+        parts = enumerate(zip(*(vector or [None] * length for vector in vectors), strict=True))
         return [Column(f"{column.name}[{index}]", column.values, list(x)) for index, x in parts], [length]
 
-    def _split_cell(self, cell: Any) -> Sequence[Any] | None:
-        if isinstance(cell, str) and self._table.delimiter and (items := split_vector_text(cell)):
-            is_numeric = all(x.lower() in ("true", "false") or _parse_number(x, ".") > -np.inf for x in items)
-            return items if is_numeric and cell[0] + cell[-1] in ("[]", "()") else None
-        return cell if isinstance(cell, tuple) else None
+    def _split_cell(self, cell: Any) -> Sequence[Any]:
+        items = split_vector_text(cell) if isinstance(cell, str) and self.table.delimiter else []
+        if all(x.lower() in ("true", "false") or is_missing(x) or _parse_number(x) > -np.inf for x in items):
+            return cell if isinstance(cell, tuple) else items
+        return ()
 
-    def infer_values(self, column: Column) -> Column:
-        """Return a result of `split_components` as numbers if it has only those, and otherwise as labels."""
-        if (labels := column.labels) is None:
-            return Column(column.name, self._require_numbers(column, column.values))
-        if self._table.delimiter:
-            if all(label.lower() in ("true", "false") for label in labels):
-                return Column(
-                    column.name, np.array([x.lower() == "true" for x in labels], bool)[column.values]
-                )
-            if all(re.fullmatch(r"-?(0|[1-9]\d*)", label, re.ASCII) for label in labels):
-                labels = list(map(int, labels))
-            else:
-                return self._infer_from_text(column)
+    def _infer_values(self, column: Column, allow_missing: bool) -> Column:
+        """Return the column as numbers if it has only those, and otherwise as labels."""
+        if column.labels is None:
+            return column
+        labels = self._parse_text(column, allow_missing)
         if any(isinstance(x, str) or (isinstance(x, int) and abs(x) >= MAX_EXACT_INTEGER) for x in labels):
-            return Column(column.name, column.values, labels)
-        return Column(column.name, self._require_numbers(column, np.array(labels)[column.values]))
+            return column._replace(labels=labels)
+        return Column(column.name, np.array([np.nan if x is None else x for x in labels])[column.values])
 
-    def _infer_from_text(self, column: Column) -> Column:
+    def _parse_text(self, column: Column, allow_missing: bool) -> list[Any]:
+        """Return the column's labels, converted if they spell numbers or Booleans."""
         labels = column.labels or []
-        if any(re.match(r"[+-]?0\d", label) for label in labels):  # an identifier such as 007
-            return column
-        numbers = self._parse_cells(column)
-        is_number = np.isfinite(numbers)
-        is_measurement = len(labels) > MAX_CATEGORY_COUNT and (numbers[is_number] % 1).any()
+        is_absent = np.array([is_missing(x) if allow_missing else x is None for x in labels], bool)
+        texts = [x for x, absent in zip(labels, is_absent, strict=True) if isinstance(x, str) and not absent]
+        has_many_labels = len(labels) > MAX_CATEGORY_COUNT
+        if has_many_labels and sum(bool(_NUMBER_WITH_UNIT.fullmatch(x)) for x in texts) > len(labels) / 2:
+            has_unit = np.array([bool(_NUMBER_WITH_UNIT.fullmatch(str(x))) for x in labels])
+            self.reject_rows(column, has_unit[column.values], "a number with a unit; remove the unit")
+        if self.table.delimiter and texts and all(text.lower() in ("true", "false") for text in texts):
+            return [None if is_missing(label) else label.lower() == "true" for label in labels]
+        is_typed_text = texts and not self.table.delimiter  # it stays text, unless it is a measurement
+        has_identifiers = any(re.match(r"[+-]?0\d", text) for text in texts)  # such as 007
+        if is_absent.all() or has_identifiers or (is_typed_text and not has_many_labels):
+            return labels
+        numbers = self._parse_labels(column) if texts else np.array(list(map(_parse_number, labels)))
+        is_number = ~np.isnan(numbers)
+        is_measurement = has_many_labels and (numbers[is_number] % 1).any()
         # Cell coordinates such as "1,1" and "1,10" are not decimals.
-        has_commas = any("," in label for label in labels)
-        may_be_pairs = has_commas and not (is_measurement and 4 * len(labels) > len(column.values))
-        if may_be_pairs and (self._table.delimiter == "," or len(set(numbers.tolist())) < len(set(labels))):
-            return column
-        if is_number.all():
-            return Column(column.name, self._require_numbers(column, numbers[column.values]))
-        counts = np.bincount(column.values, minlength=len(labels))
-        is_marker = np.array([bool(_MISSING_MARKERS.fullmatch(label)) for label in labels])
-        is_isolated = (is_number | is_marker | (counts == 1)).all()
+        may_be_pairs = any("," in x for x in texts) and not (
+            is_measurement and 4 * len(labels) > len(self.rows)
+        )
+        has_collisions = len(set(numbers.tolist())) < len(set(labels))
+        if (may_be_pairs and (self.table.delimiter == "," or has_collisions)) or (
+            is_typed_text and not is_measurement
+        ):
+            return labels
+        if (is_number | is_absent).all():
+            return [
+                None
+                if number != number
+                else int(x)
+                if re.fullmatch(r"-?\d+", str(x))
+                else number
+                if texts
+                else x
+                for x, number in zip(labels, numbers.tolist(), strict=True)
+            ]
+        counts = np.bincount(column.values, minlength=len(labels)) * ~is_absent
+        is_isolated = (is_number | (counts <= 1)).all()
         if counts[is_number].sum() >= _MIN_NUMERIC_SHARE * counts.sum() and (is_measurement or is_isolated):
-            self._reject(column, ~is_number[column.values], "but the column's other cells are numbers")
-        return column
+            is_text = ~is_number & ~is_absent
+            self.reject_rows(column, is_text[column.values], "but the column's other cells are numbers")
+        return labels

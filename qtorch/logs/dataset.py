@@ -1,20 +1,22 @@
 """A log as arrays of transitions, with the spaces that its labels define."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qtorch.config import limits
+from qtorch.config.data_settings import COLUMN_ROLES
 from qtorch.errors import UsageError
-from qtorch.logs.cells import CellParser, convert_to_labels
-from qtorch.logs.column_roles import ColumnRoles, count_known_columns, resolve_column_roles
+from qtorch.logs import episodes
+from qtorch.logs.cells import CellParser
+from qtorch.logs.column_roles import resolve_column_roles
 from qtorch.logs.labels import LabelledActions, LabelledObservations
-from qtorch.logs.state_encoding import combine_columns, encode_states, is_continuous
-from qtorch.logs.table import Column, MemoryTable, Table, factorize
+from qtorch.logs.space_inference import infer_actions, infer_observations
+from qtorch.logs.table import Column, Table, find_empty_rows
 from qtorch.logs.table_files import open_table
+
+type _Columns = dict[str, list[Column]]  # by role
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,25 @@ class Dataset:
     reward: np.ndarray
     next_observation: np.ndarray  # the index S stands for any state in which no action was logged
     terminated: np.ndarray
-    is_transition: np.ndarray  # False where an episode was truncated and the successor was not logged
+    is_transition: np.ndarray  # False where the row does not terminate and its successor was not logged
     is_episode_start: np.ndarray | None  # None if the rows are not in the order of episodes
+    propensity: np.ndarray | None = None  # the probability with which `action` was selected
+    allowed_actions: np.ndarray | None = None  # bool [N, A]
+    next_allowed_actions: np.ndarray | None = None  # bool [N, A]; all True where no next row shows them
+    row_counts: dict[str, int] = field(default_factory=dict)  # by a phrase that the summary prints
+    notes: list[str] = field(default_factory=list)  # sentences on what was inferred
 
 
-class _RowOrder(NamedTuple):
-    order: np.ndarray | slice  # groups the rows by episode
-    is_last: np.ndarray  # of its episode, in that order
+class _Steps(NamedTuple):
+    """The N rows that have an action, in order. Each array is [N]."""
+
+    rows: np.ndarray  # indices into the table
+    successor_rows: np.ndarray  # where each row's next state is, if `has_successor`
+    has_successor: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    is_end: np.ndarray  # by its episode identifier or a flag
+    is_latest: np.ndarray
 
 
 def load_dataset(
@@ -43,146 +57,167 @@ def load_dataset(
 ) -> Dataset:
     """`data` is a path, a DataFrame or a dictionary. `prefer_finite` accepts states that do not recur."""
     mapping = columns or {}
-    table: Table = (
-        open_table(data, partial(count_known_columns, mapping=mapping))
-        if isinstance(data, str)
-        else MemoryTable(data)
-    )
+    mapped_names = [part for items in mapping.values() for item in items for part in item.split("+")]
+    table = open_table(data, [*COLUMN_ROLES, *mapped_names])
     roles = resolve_column_roles(table.column_names, mapping, table.name)
-    return _create_dataset(table, _read_roles(table, roles), prefer_finite)
-
-
-def _read_roles(table: Table, roles: ColumnRoles) -> dict[str, list[Column]]:
-    names = list(dict.fromkeys(name for names in roles.values() for name in names))
-    columns = dict(zip(names, table.read_columns(names), strict=True))
-    return {role: [columns[name] for name in names] for role, names in roles.items()}
-
-
-def _find_empty_rows(columns: Sequence[Column]) -> np.ndarray:
-    is_empty = columns[0].find_empty_cells()
-    for column in columns[1:]:
-        if is_empty.any():
-            is_empty &= column.find_empty_cells()
-    return is_empty
-
-
-def _read_components(parser: CellParser, columns: Sequence[Column]) -> tuple[list[Column], list[int]]:
-    """Return one column for each component of a state or an action, and its shape."""
-    splits = list(map(parser.split_components, columns))
-    components = [parser.infer_values(part) for parts, _ in splits for part in parts]
-    return components, splits[0][1] if len(splits) == 1 else [len(components)]
-
-
-def _order_rows(parser: CellParser, columns: dict[str, list[Column]], row_count: int) -> _RowOrder:
-    """Episodes may be interleaved. Within one, a numeric `step` gives the order, unless it repeats."""
-    order: np.ndarray | slice = slice(None)
-    is_last = np.arange(row_count) == row_count - 1
-    if columns["episode"]:
-        episodes = parser.parse_identifiers(*columns["episode"])
-        if (episodes[1:] < episodes[:-1]).any():
-            order = np.argsort(episodes, kind="stable")
-        is_last[:-1] = np.diff(episodes[order]) != 0
-        if columns["step"] and columns["step"][0].labels is None:
-            steps = parser.parse_numbers(*columns["step"])
-            if ((np.diff(steps[order]) < 0) & ~is_last[:-1]).any():
-                by_step = np.lexsort((steps, episodes))
-                if ((np.diff(steps[by_step]) > 0) | is_last[:-1]).all():
-                    order = by_step
-                else:  # an identifier was reused, as when logs are concatenated
-                    is_last[:-1] |= np.diff(steps[order]) < 0
-    return _RowOrder(order, is_last)
-
-
-def _encode_actions(parser: CellParser, columns: Sequence[Column]) -> tuple[np.ndarray, LabelledActions]:
-    components = _read_components(parser, columns)[0]
-    for column in components:
-        if is_continuous(column, prefer_finite=True) or len(factorize(column.values)[0]) > limits.ACTIONS:
-            raise UsageError(
-                f"Q-learning needs discrete actions, but {column.name} has "
-                f"{len(factorize(column.values)[0]):,} distinct values; round them to a few levels"
-            )
-    components = list(map(convert_to_labels, components))
-    indices, codes = combine_columns(components)
-    if len(codes[0]) > limits.ACTIONS:
-        raise UsageError(
-            f"the log has {len(codes[0]):,} distinct actions, above the limit of {limits.ACTIONS:,}"
-        )
-    by_column = [[(x.labels or [])[code] for code in each] for x, each in zip(components, codes, strict=True)]
-    labels = by_column[0] if len(by_column) == 1 else list(map(list, zip(*by_column, strict=True)))
-    return indices, LabelledActions([0], [len(labels)], [], labels=labels)
-
-
-def _create_dataset(table: Table, columns: dict[str, list[Column]], prefer_finite: bool) -> Dataset:
-    is_row = ~_find_empty_rows([column for each in columns.values() for column in each])
-    parser, row_count = CellParser(table, is_row), int(is_row.sum())
-    if not row_count:
+    declaration = "" if roles["terminated"] else "".join(mapping.get("terminated", ())).lower()
+    is_sequential = declaration == "false" or roles["episode"] + roles["terminated"] + roles["truncated"]
+    is_one_step = declaration == "true" or not (is_sequential or roles["next_state"])
+    if not roles["episode"] and (is_one_step or roles["next_state"]):
+        roles["step"] = []  # no row depends on another
+    read = iter(table.read_columns([name for names in roles.values() for name in names]))
+    cells = {role: [next(read) for _ in names] for role, names in roles.items()}
+    del read
+    is_empty = find_empty_rows([column for each in cells.values() for column in each])
+    if is_empty.all():
         raise UsageError(f"{table.name} has no rows")
-    order, is_last = _order_rows(parser, columns, row_count)
-    has_no_action = _find_empty_rows(columns["action"])[is_row]
-    terminated, truncated = (
-        parser.parse_flags(columns[role][0], may_be_empty)[order]
-        if columns[role]
-        else np.zeros(row_count, bool)
-        for role, may_be_empty in (("terminated", has_no_action), ("truncated", np.ones(row_count, bool)))
-    )
-    ends_episode = (is_last if columns["episode"] else False) | terminated | truncated
-
-    def create_parser(mask: np.ndarray) -> CellParser:
-        """`mask` selects rows in episode order."""
-        rows, unordered = is_row.copy(), np.empty_like(mask)
-        unordered[order] = mask
-        rows[is_row] = unordered
-        return CellParser(table, rows)
-
-    def get_order(mask: np.ndarray) -> np.ndarray | slice:
-        """Return the permutation from what `create_parser(mask)` reads to episode order."""
-        return order if isinstance(order, slice) else np.argsort(np.argsort(order[mask]))
-
-    is_step = np.ones(row_count, bool)
-    if columns["next_state"]:
-        is_missing = _find_empty_rows(columns["next_state"])[is_row][order]
-        has_successor = ~terminated & ~(is_missing & (ends_episode | is_last))
-        states, shape = _read_components(parser, columns["state"])
-        successors = _read_components(create_parser(has_successor), columns["next_state"])[0]
-        states = [column._replace(values=column.values[order]) for column in states]
-        successor_order = get_order(has_successor)
-        successors = [column._replace(values=column.values[successor_order]) for column in successors]
-    else:
-        # An episode may end with a row that has only its final state.
-        is_step = ~(is_last & has_no_action[order])
-        terminated[:-1] |= terminated[1:] & ~is_step[1:] & ~is_last[:-1]
-        has_successor = ~terminated & ~ends_episode & is_step
-        components, shape = _read_components(parser, columns["state"])
-        components = [column._replace(values=column.values[order]) for column in components]
-        states = [column.select_rows(is_step) for column in components]
-        successors = [column.select_rows(np.roll(has_successor, 1)) for column in components]
-        ends_episode[:-1] |= ~is_step[1:]
-    del columns["state"], columns["next_state"]
-    if not (terminated | has_successor)[is_step].any():
+    order = episodes.order_rows(CellParser(table, np.flatnonzero(~is_empty).astype(np.int32)), cells)
+    steps = _link_rows(table, cells, order, is_one_step)
+    dataset = _create_dataset(table, cells, steps, declaration != "false", prefer_finite)
+    if not dataset.is_transition.any():
         raise UsageError(f"{table.name} has no complete transition: no row terminates or has a next state")
+    if is_one_step and not declaration:
+        dataset.notes.append(
+            "The log has no next_state, terminated or episode column, so each row is an episode."
+        )
+    counts = {
+        "read": len(is_empty),
+        "used": len(steps.rows),
+        "empty": is_empty.sum(),
+        "exact repeats": (~is_empty).sum() - len(order.rows),
+        "final states": len(order.rows) - len(steps.rows),
+        "without a successor": (~dataset.is_transition).sum(),
+    } | dataset.row_counts
+    return replace(dataset, row_counts={phrase: int(count) for phrase, count in counts.items() if count})
 
-    step_parser, step_order = create_parser(is_step), get_order(is_step)
-    action, actions = _encode_actions(step_parser, columns.pop("action"))
-    reward = step_parser.parse_numbers(*columns.pop("reward")).astype(np.float64, copy=False)[step_order]
-    terminated, has_successor = terminated[is_step], has_successor[is_step]
-    has_episodes = bool(columns["episode"])
-    columns.clear()
-    observations, observation, successor = encode_states(states, successors, shape, prefer_finite)
+
+def _link_rows(table: Table, columns: _Columns, order: episodes.RowOrder, is_one_step: bool) -> _Steps:
+    """Find each row's successor: in its `next_state` columns, or else in the next row of its episode."""
+    rows, is_last, is_latest = order
+    parser, has_no_action = CellParser(table, rows), find_empty_rows(columns["action"])[rows]
+    terminated, truncated = np.full(len(rows), is_one_step), np.zeros(len(rows), bool)
+    if columns["terminated"]:
+        terminated = parser.parse_flags(columns["terminated"][0], may_be_empty=has_no_action)
+    if columns["truncated"]:
+        truncated = parser.parse_flags(columns["truncated"][0], may_be_empty=True)
+    is_end = is_last | terminated | truncated
+    if columns["next_state"] or is_one_step:
+        is_blank = find_empty_rows(columns["next_state"] or columns["state"])[rows]
+        if not columns["terminated"]:
+            terminated |= is_blank & ~truncated & (is_last | (not columns["episode"]))
+            is_end |= terminated
+        if (is_blank & ~is_end).any() and not find_empty_rows(columns["state"])[rows].any():
+            problem = "but the episode does not end in this row"
+            parser.reject_rows(columns["next_state"][0].select_rows(rows), is_blank & ~is_end, problem)
+        return _Steps(
+            rows, rows, ~terminated & ~(is_blank & is_end), terminated, truncated, is_end, is_latest
+        )
+    # An episode may end with a row that has only its final state.
+    is_final = has_no_action & (
+        is_end | (np.roll(is_end & ~is_last, 1) & find_empty_rows(columns["reward"])[rows])
+    )
+    precedes_final = np.roll(is_final, -1) & ~is_last
+    terminated, truncated, is_latest = (
+        x | (precedes_final & np.roll(x, -1)) for x in (terminated, truncated, is_latest)
+    )
+    has_successor = ~terminated & (~is_end | precedes_final)
+    steps = (
+        rows,
+        np.roll(rows, -1),
+        has_successor,
+        terminated,
+        truncated,
+        is_end | precedes_final,
+        is_latest,
+    )
+    if is_final.all():
+        raise UsageError(f"{table.name} has no row with an action")
+    return _Steps(*(array[~is_final] for array in steps))
+
+
+def _encode_states(
+    table: Table, columns: _Columns, steps: _Steps, prefer_finite: bool
+) -> tuple[LabelledObservations, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the space, the states, the successors, and the number of missing cells in each of those, [N]."""
+    parser = CellParser(table, steps.rows)
+    successor_parser = CellParser(table, steps.successor_rows[steps.has_successor])
+    successor_columns = columns.pop("next_state") or columns["state"]
+    states, shape = parser.parse_components(columns.pop("state"), allow_missing=True)
+    successors = (
+        successor_parser.parse_components(successor_columns, True)[0] if steps.has_successor.any() else []
+    )
+    del successor_columns
+    if successors and len(states) != len(successors):
+        raise UsageError(f"state has {len(states)} values in each row, but next_state has {len(successors)}")
+    missing_counts = np.zeros((2, len(steps.rows)), np.int32)
+    for column in states:
+        missing_counts[0] += (is_empty := column.find_empty_cells())
+        parser.reject_rows(column, is_empty & is_empty.all(), "like every cell of this column")
+    space, observation = infer_observations(states, successors, shape, prefer_finite)
     next_observation = observation.copy()
-    next_observation[has_successor] = successor
-    starts = _find_episode_starts(observation, next_observation, ends_episode[is_step], has_episodes)
+    if successors:
+        missing_counts[1, steps.has_successor] = sum(column.find_empty_cells() for column in successors)
+        next_observation[steps.has_successor], is_known = space.encode_columns(successors)
+        for column in () if space.finite else sorted(successors, key=lambda column: column.labels is None):
+            successor_parser.reject_rows(column, ~is_known, "in a next state that does not match the states")
+    return space, observation, next_observation, *missing_counts
+
+
+def _create_dataset(
+    table: Table, columns: _Columns, steps: _Steps, may_terminate: bool, prefer_finite: bool
+) -> Dataset:
+    """Consumes `columns`, to limit the peak memory. `terminated=false` makes `may_terminate` False."""
+    parser, has_flags = CellParser(table, steps.rows), bool(columns.pop("terminated"))
+    has_identifiers, has_steps = bool(columns.pop("episode")), bool(columns.pop("step"))
+    is_ordered = has_steps or not columns["next_state"]
+    actions, action = infer_actions(parser.parse_components(columns.pop("action"), allow_missing=False)[0])
+    reward = parser.parse_numbers(*columns.pop("reward"))
+    space, observation, successor, missing_counts, successor_missing_counts = _encode_states(
+        table, columns, steps, prefer_finite
+    )
+    has_successor, terminated = steps.has_successor.copy(), steps.terminated.copy()
+    if space.finite:  # with a missing cell, a successor that is not among the states may be any of them
+        has_successor &= (successor < space.size) | (successor_missing_counts == 0)
+    is_break = (np.roll(observation, -1, 0) != successor).any(tuple(range(1, successor.ndim))) & has_successor
+    is_break &= (np.roll(missing_counts, -1) == 0) & (successor_missing_counts == 0)
+    if not has_flags and space.finite:
+        is_terminal = episodes.find_terminal_successors(successor * has_successor, space.size, is_break)
+        terminated |= is_terminal & ~steps.truncated
+    starts = episodes.find_episode_starts(
+        steps.is_end | terminated, is_break & (not is_ordered), has_identifiers
+    )
+    if not has_flags and may_terminate and starts is not None and (has_identifiers or not space.finite):
+        terminated |= episodes.find_early_ends(starts, steps.is_latest, reward) & ~steps.truncated
+    has_successor &= ~terminated
+    successor[~has_successor] = observation[~has_successor]
+    notes = []
+    if not has_flags and not steps.terminated.all():
+        notes.append(
+            f"The log has no terminated column; {terminated.sum():,} rows were inferred to terminate."
+        )
+
+    propensity = parser.parse_numbers(columns["propensity"][0], True) if columns["propensity"] else None
+    masks = next_masks = None
+    for column in columns["allowed_actions"]:
+        actions, masks = replace(actions, mask_column=column.name), parser.parse_action_masks(column, actions)
+        is_forbidden = ~masks[np.arange(len(action)), action]
+        parser.reject_rows(column.select_rows(steps.rows), is_forbidden, "which lacks this row's action")
+        is_continued = np.zeros_like(has_successor) if starts is None else ~np.roll(starts, -1) & ~is_break
+        next_masks = np.roll(masks, -1, 0) | ~is_continued[:, None]
     return Dataset(
-        table.name, observations, actions, observation, action[step_order], reward, next_observation,
-        terminated, terminated | has_successor, starts,
-    )  # fmt: skip
-
-
-def _find_episode_starts(
-    observation: np.ndarray, next_observation: np.ndarray, ends_episode: np.ndarray, has_episodes: bool
-) -> np.ndarray | None:
-    """Without an episode column, an episode also starts where a row does not continue the previous one."""
-    is_break = (observation[1:] != next_observation[:-1]).any(tuple(range(1, observation.ndim)))
-    is_break &= ~ends_episode[:-1]
-    if is_break.sum() > 0.25 * (~ends_episode[:-1]).sum():  # shuffled or interleaved rows
-        return None
-    return np.append(True, ends_episode[:-1] | (is_break & (not has_episodes)))
+        name=table.name,
+        observations=space,
+        actions=actions,
+        observation=observation,
+        action=action,
+        reward=reward,
+        next_observation=successor.clip(max=space.size) if space.finite else successor,
+        terminated=terminated,
+        is_transition=terminated | has_successor,
+        is_episode_start=starts,
+        propensity=propensity,
+        allowed_actions=masks,
+        next_allowed_actions=next_masks,
+        row_counts={"missing state cells": missing_counts.sum()},
+        notes=notes,
+    )

@@ -4,44 +4,85 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from qtorch.errors import UsageError
+from qtorch.logs.table import MAX_EXACT_INTEGER, Column, convert_cell, factorize
 from qtorch.spaces import Actions, Observations
 
-type Label = bool | int | float | str
-_VECTOR_TEXT = re.compile(r"\[.*\]|\(.*\)", re.DOTALL)
+type Label = bool | int | float | str | None  # None is a missing value
+_MISSING_MARKERS = re.compile(r"n/?a|nan|null|none|[-?]|#.*[!?a]", re.IGNORECASE)
 
 
-def split_vector_text(text: str) -> list[str] | None:
-    """Return the items of `[0.1, 2]`, `[ 0.1  2. ]` or `(14, 10, False)`; None for any other text."""
-    if not _VECTOR_TEXT.fullmatch(text):
-        return None
-    return re.findall(r"[^\s,\[\]()]+", re.sub(r"np\.\w+", "", text)) or None
+def is_missing(cell: Any) -> bool:
+    """Return whether a cell is empty, or is text such as `NA` that stands for an absent number."""
+    return cell is None or (isinstance(cell, str) and bool(_MISSING_MARKERS.fullmatch(cell)))
 
 
-def compute_label_key(label: Any) -> Any:
+def split_vector_text(text: str) -> list[str]:
+    """Return the items of `[0.1, 2]`, `[ 0.1  2. ]` or `(14, 10, False)`. Any other text has none."""
+    is_vector = text[:1] + text[-1:] in ("[]", "()")
+    return re.findall(r"[^\s,\[\]()]+", re.sub(r"np\.\w+", "", text)) if is_vector else []
+
+
+def convert_number(value: Any) -> Any:
+    """An integer-valued float becomes an int, and NaN becomes None."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < MAX_EXACT_INTEGER:
+        return int(value)
+    return value if value == value else None
+
+
+def _compute_label_key(label: Any) -> Any:
     """Fractions match at float32 precision, so that 0.1 + 0.2 and np.float32(0.3) both select 0.3."""
     return float(np.float32(label)) if isinstance(label, float) and label % 1 else label
+
+
+def convert_to_labels(column: Column) -> tuple[np.ndarray, list[Label]]:
+    """Return each cell's index, [N], among the distinct labels. Those are sorted: numbers, text, None."""
+    cells, indices = column.labels, column.values
+    if cells is None:
+        distinct, indices = factorize(column.values)
+        cells = distinct.tolist()
+    cells = list(map(convert_number, cells))
+    distinct_cells = {_compute_label_key(cell): cell for cell in cells}.values()
+    labels = sorted(distinct_cells, key=lambda label: (label is None, isinstance(label, str), label))
+    if labels != cells:
+        indices = np.array(list(map(LabelIndex(labels).find, cells)), np.int32)[indices]
+    return indices, labels
+
+
+def list_distinct_rows(columns: Sequence[Column]) -> tuple[np.ndarray, list[tuple[Label, ...]]]:
+    """Return each row's index, [N], among the K distinct rows, and those rows' labels, [K][D], sorted."""
+    encoded = list(map(convert_to_labels, columns))
+    indices = encoded[0][0]
+    for codes, labels in encoded[1:]:
+        indices = factorize(indices.astype(np.int64) * len(labels) + codes)[1]
+    examples = np.empty(indices.max(initial=-1) + 1, np.int32)
+    examples[indices] = np.arange(len(indices), dtype=np.int32)
+    return indices, list(
+        zip(*([labels[i] for i in codes[examples]] for codes, labels in encoded), strict=True)
+    )
 
 
 class LabelIndex:
     """Finds a label's index. If that is unambiguous, the text "7" finds the number 7, and 7 finds "007"."""
 
-    def __init__(self, labels: Sequence[Label]) -> None:
+    def __init__(self, labels: Sequence[Any]) -> None:
         self._labels = labels
-        self._indices = {compute_label_key(label): index for index, label in enumerate(labels)}
+        self._indices = {_compute_label_key(label): index for index, label in enumerate(labels)}
 
     @cached_property
     def _indices_by_number(self) -> dict[float, int | None]:
         indices: dict[float, int | None] = {}
         for index, label in enumerate(self._labels):
-            with suppress(ValueError):
+            with suppress(TypeError, ValueError):
                 indices[float(label)] = None if float(label) in indices else index
         return indices
 
@@ -49,19 +90,15 @@ class LabelIndex:
         return bool(self._indices_by_number)
 
     def find(self, label: Any) -> int | None:
-        if (index := self._indices.get(compute_label_key(label))) is not None:
+        if (index := self._indices.get(_compute_label_key(label))) is not None:
             return index
         if not isinstance(label, str):
             return self._indices_by_number.get(label)
         with suppress(ValueError):
             text = {"true": "1", "false": "0"}.get(label.lower(), label.replace(",", "."))
-            return self._indices.get(compute_label_key(int(text) if text.isdigit() else float(text)))
+            number = None if is_missing(label) else int(text) if text.isdigit() else float(text)
+            return self._indices.get(_compute_label_key(number))
         return None
-
-
-def list_distinct_labels(labels: Sequence[Label]) -> list[Label]:
-    """Return them in the order in which they are indexed: numbers, then text."""
-    return sorted(set(labels), key=lambda label: (isinstance(label, str), label))
 
 
 def find_similar_labels(labels: Sequence[Any]) -> tuple[str, str] | None:
@@ -83,6 +120,8 @@ class LabelledObservations(Observations):
     labels: list[list[Label] | None]  # for each of the D columns; None for a continuous one
     states: list[list[int]] | None  # [D][S]: each state's indices into `labels`; None if it is not finite
     raw_shape: list[int]  # of one state as it was logged: empty for a single value
+    # The index and the imputed value of each of the M continuous columns that had missing cells in the log.
+    imputations: list[tuple[int, float]] = field(default_factory=list)
 
     @cached_property
     def _label_indices(self) -> list[LabelIndex | None]:
@@ -96,33 +135,62 @@ class LabelledObservations(Observations):
         columns = zip(self.labels, self.states or (), strict=True)
         return [labels[codes[state]] for labels, codes in columns if labels]
 
-    def _split_state(self, raw: Any) -> list[Any]:
-        if hasattr(raw, "keys") and all(name in raw for name in self.names):  # also a DataFrame's row
-            raw = [raw[name] for name in self.names]
-        elif isinstance(raw, str):
-            raw = (split_vector_text(raw) if self.raw_shape else None) or [raw]
-        values = [] if isinstance(raw, Mapping) else np.asarray(raw, object).ravel().tolist()
-        if len(values) != len(self.names) or any(isinstance(value, list | dict | set) for value in values):
-            raise UsageError(
-                f"a state needs one value for each of {', '.join(self.names[:20])}, not {raw!r:.200}"
-            )
-        return [value.item() if hasattr(value, "item") else value for value in values]
+    def impute_missing(self, vectors: Tensor) -> Tensor:
+        """From [B, D] to [B, D + M]: replace NaN in the columns of `imputations`, and append their flags."""
+        if not self.imputations:
+            return vectors
+        fill_values = dict(self.imputations)
+        filled = torch.tensor([fill_values.get(index, np.nan) for index in range(len(self.names))])
+        is_absent = vectors.isnan()
+        return torch.cat(
+            [torch.where(is_absent, filled, vectors), is_absent.float()[:, list(fill_values)]], 1
+        )
+
+    def _encode_cell(self, column_index: int, cell: Any) -> float:
+        """Return a label's index or a continuous value: NaN if that is missing, and infinity if invalid."""
+        if (label_index := self._label_indices[column_index]) is not None:
+            return np.inf if (code := label_index.find(cell)) is None else code
+        with suppress(TypeError, ValueError):
+            return np.nan if is_missing(cell) else float(cell)
+        return np.inf
 
     def find_state(self, values: Sequence[Any]) -> int | np.ndarray | None:
         """Encode D values, or return None if the log has no such state or label."""
-        codes = [
-            value if index is None else index.find(value)
-            for value, index in zip(values, self._label_indices, strict=True)
-        ]
+        codes = [self._encode_cell(index, value) for index, value in enumerate(values)]
         if self.states is not None:
             return self._state_indices.get(tuple(codes))
-        with suppress(TypeError, ValueError):
-            vector = np.array(codes, np.float32)  # None becomes NaN
-            return vector if np.isfinite(vector).all() else None
-        return None
+        vector = self.impute_missing(torch.from_numpy(np.array([codes], np.float32))).numpy()[0]
+        return vector if np.isfinite(vector).all() else None
+
+    def encode_columns(self, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarray]:
+        """Encode D columns. Return [N] or [N, D + M], and whether each state is known, [N].
+
+        Each distinct unknown state of a finite space has its own index, from S upward.
+        """
+        if self.states is not None:
+            indices, rows = list_distinct_rows(columns)
+            found = enumerate(map(self.find_state, rows), self.size)
+            states = np.array([unknown if x is None else x for unknown, x in found], np.int32)[indices]
+            return states, states < self.size
+        vectors = np.empty((len(columns[0].values), len(columns)), np.float32)
+        for index, column in enumerate(columns):
+            if column.labels is None and self.labels[index] is None:
+                vectors[:, index] = column.values
+            else:
+                codes, labels = convert_to_labels(column)
+                vectors[:, index] = np.array([self._encode_cell(index, label) for label in labels])[codes]
+        vectors = self.impute_missing(torch.from_numpy(vectors)).numpy()
+        return vectors, np.isfinite(vectors).all(1)
 
     def encode(self, raw: Any, strict: bool = True) -> int | np.ndarray:
-        values = self._split_state(raw)
+        if hasattr(raw, "keys") and all(name in raw for name in self.names):  # also a DataFrame's row
+            raw = [raw[name] for name in self.names]
+        elif isinstance(raw, str) and self.raw_shape:
+            raw = split_vector_text(raw) or raw
+        values = () if isinstance(raw, Mapping) else convert_cell([raw])
+        if len(values) != len(self.names):
+            names = ", ".join(self.names[:20])
+            raise UsageError(f"a state needs one value for each of {names}, not {raw!r:.200}")
         if (encoded := self.find_state(values)) is not None:
             return encoded
         cause = (
@@ -131,18 +199,57 @@ class LabelledObservations(Observations):
         for value, labels in zip(values, self.labels, strict=True):
             if isinstance(value, str) and labels and value not in labels:
                 cause += "".join(
-                    f"; did you mean {text!r}?" for text in get_close_matches(value, map(str, labels), n=1)
+                    f"; did you mean {x!r}?" for x in get_close_matches(value, map(str, labels), 1)
                 )
-        raise UsageError(f"unknown state {tuple(values) if self.raw_shape else values[0]!r:.200}: {cause}")
+        raise UsageError(f"unknown state {values if self.raw_shape else values[0]!r:.200}: {cause}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledActions(Actions):
     labels: list[Any]  # for each action: a label, or a list of labels if it has several columns
+    mask_column: str = "allowed_actions"  # the log's name for that role, which `predict` also looks for
 
     def decode(self, index: int) -> Any:
         label = self.labels[index]
         return tuple(label) if isinstance(label, list) else label
+
+    def convert_to_masks(self, cells: Sequence[Any]) -> np.ndarray:
+        """Return [K, A] for cells that list actions, or that all have a flag for each. None allows all."""
+        index = LabelIndex(list(map(self.decode, range(self.size))))
+        lists = {row: _split_list(cell, index) for row, cell in enumerate(cells) if cell is not None}
+        flags = {row: tuple(map(LabelIndex([0, 1]).find, items)) for row, items in lists.items()}
+        length = max(map(len, flags.values()), default=0)
+        # The flags of integer actions may include actions that were never logged.
+        positions = list(range(self.size)) if length == self.size else self.labels
+        are_flags = all(len(x) == length > 1 and None not in x for x in flags.values())
+        lists_0_and_1 = (
+            all(repr(x) in ("[0, 1]", "['0', '1']") for x in lists.values()) and index.has_numbers()
+        )
+        are_flags &= not lists_0_and_1 and all(type(x) is int and 0 <= x < length for x in positions)
+        masks = np.ones((len(cells), self.size), bool)
+        for row, items in lists.items():
+            allowed = set(map(index.find, items))
+            masks[row] = (
+                [flags[row][x] for x in positions] if are_flags else [x in allowed for x in range(self.size)]
+            )
+        return masks
+
+
+def _split_list(cell: Any, index: LabelIndex) -> list[Any]:
+    """Return the items of a tuple, or of text such as `a|b`, `a;b`, `a, b`, `[0 2]` or `["a", "b"]`."""
+    if isinstance(cell, tuple):
+        return list(cell)
+    if not isinstance(cell, str) or (index.find(cell) is not None and not re.fullmatch(r"\d+,\d+", cell)):
+        return [cell]
+    text = re.sub(r"np\.\w+\((.*?)\)", r"\1", cell[1:-1] if cell[0] + cell[-1] in "[] () {}" else cell)
+    if quoted := re.findall(r"""(?:^|[\s,])(["'])(.*?)\1(?=$|[\s,])""", text):
+        return [item for _, item in quoted]
+    separator = next((each for each in "|;," if each in text), None)
+    return (
+        [text]
+        if separator is None and index.find(text) is not None
+        else [*map(str.strip, text.split(separator))]
+    )
 
 
 def restore_spaces(notes: Mapping[str, Any]) -> tuple[Observations, Actions]:

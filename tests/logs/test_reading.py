@@ -89,7 +89,7 @@ def test_labels_keep_their_identity_and_type(cells, expected):
 
 def test_numeric_states_match_successors_among_text():
     log = write_log(HEADER + "1,0,0,2,0\n2,0,0,lost,0\n2,0,0,goal,1\n")
-    assert [each[3] for each in list_transitions(log)] == ["2", "unknown", "end"]
+    assert [each[3] for each in list_transitions(log)] == [2, "unknown", "end"]
 
 
 @pytest.mark.parametrize("columns", ["state=size+color,action=do", ["state=size,color", "action=do"]])
@@ -124,14 +124,15 @@ def test_interleaved_episodes_keep_each_rows_own_successor():
 @pytest.mark.parametrize(
     ("states", "is_finite"),
     [
-        (np.arange(400.0), True),
+        (np.arange(400.0) % 200, True),
+        (np.arange(400), False),
         (np.arange(400) % 4 / 10, True),
         (np.arange(400) / 10, False),
         (np.arange(800).reshape(400, 2), False),
         (np.arange(800).reshape(400, 2) % 6, True),
     ],
 )
-def test_states_are_finite_if_they_are_integers_or_recur(states, is_finite):
+def test_states_are_finite_if_they_recur(states, is_finite):
     zeros = np.zeros(400)
     data = {"state": states, "action": zeros, "reward": zeros, "next_state": states, "terminated": zeros}
     assert load_dataset(data).observations.finite == is_finite
@@ -145,12 +146,12 @@ def test_states_are_finite_if_they_are_integers_or_recur(states, is_finite):
         (CLEAN + "low,order,1,low,maybe\n", "line 5: terminated is 'maybe'"),
         (CLEAN + "low,order,1,low,\n", "line 5: terminated is empty"),
         (CLEAN.replace("-1.5,high", "-1.5,"), "line 2: next_state is empty"),
-        (CLEAN + "low,order,1,5,low,0\n", "line 5: the row has more than the header's 5 cells"),
+        (CLEAN + "low,order,1,5,low,0\n", "line 5; Expected Number of Columns: 5 Found: 6"),
         (HEADER + "1,0,0,1,0\n" * 20 + "l,0,0,1,0\n", "line 22: state is 'l'"),
-        (HEADER + '1,0,"1,250",1,0\n', "line 2: reward is '1,250', in which the comma"),
+        (HEADER + '1,0,"1,250",1,0\n', "line 2: reward is '1,250', which is ambiguous"),
         (CLEAN.replace("reward", "rewards"), "no column 'reward'.*--columns reward=rewards"),
         (CLEAN.replace("terminated", "done"), "--columns terminated=done"),
-        (CLEAN.replace("next_state", "x"), "no column 'next_state'.*episode column"),
+        (CLEAN.replace("next_state", "new_state"), "--columns next_state=new_state"),
         (HEADER + "".join(f"1,{x / 7},0,1,0\n" for x in range(100)), "discrete actions"),
         (HEADER, "has no rows"),
         ("", "is empty"),
