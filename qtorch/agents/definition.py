@@ -23,10 +23,6 @@ class AgentDefinition:
     get_stack_size: Callable[[Settings, EnvSpec], int]
     # Raises UsageError for settings with which it cannot learn.
     validate: Callable[[Settings, EnvSpec], None] = lambda settings, env_spec: None
-    # From format 1 to the current format: the result of `weights()`, and that of `state_dict()`.
-    migrate_weights: Callable[[Setup, StateDict], StateDict] = lambda setup, weights: weights
-    # Takes the newly built agent, with the migrated weights loaded.
-    migrate_state: Callable[[Any, StateDict], StateDict] = lambda agent, state: state
 
     @cached_property
     def setting_names(self) -> frozenset[str]:

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
-
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.registry import get_agent_definition
 from qtorch.config.schema import Overrides, parse_settings
 from qtorch.evaluation.failures import FailureLog
-from qtorch.inference.policy import Policy, create_inference_setup, create_policy
+from qtorch.inference.policy import Policy, create_policy
 from qtorch.kernels.backends.selection import require_device
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import PathLike
@@ -28,16 +26,6 @@ def load_agent_factory(checkpoint: Checkpoint, overrides: Overrides) -> AgentFac
     )
 
 
-def read_current_weights(checkpoint: Checkpoint, factory: AgentFactory, best: bool = False) -> StateDict:
-    """Return every learner's weights on the CPU, migrated to the current format."""
-    weights = checkpoint.read_weights(best)
-    if checkpoint.version > 1:
-        return weights
-    setup = create_inference_setup(factory, factory.settings.seeds, torch.device("cpu"))
-    with checkpoint.report_corruption():
-        return factory.definition.migrate_weights(setup, weights)
-
-
 def load_weights(
     checkpoint: Checkpoint, factory: AgentFactory, learner: int | None, best: bool, device: str
 ) -> StateDict:
@@ -46,7 +34,7 @@ def load_weights(
     if learner is not None:
         FailureLog(factory.settings.seeds, checkpoint.failures).require_learner(learner)
     selection = slice(None) if learner is None else slice(learner, learner + 1)
-    weights = read_current_weights(checkpoint, factory, best)
+    weights = checkpoint.read_weights(best)
     return {name: tensor[selection].to(device, copy=learner is not None) for name, tensor in weights.items()}
 
 

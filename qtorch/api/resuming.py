@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from qtorch.agents.registry import get_agent_definition
-from qtorch.api.loading import read_current_weights
 from qtorch.api.stored_settings import is_same_env_name, load_stored_env
 from qtorch.config.parsing import is_serializable
 from qtorch.config.schema import Overrides, format_flag
@@ -15,13 +14,10 @@ from qtorch.config.toml_file import read_config
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.selection import require_device
 from qtorch.storage.checkpoint import Checkpoint
-from qtorch.storage.migrations import migrate_trainer_state
 from qtorch.storage.run_directory import CONFIG, EXTENSION, RESULT
 from qtorch.storage.run_writer import RunWriter
 from qtorch.training.custom_code import TRAINING_USES, find_code_settings, load_code
 from qtorch.training.plan import Plan, validate_plan
-from qtorch.training.trainer import Trainer
-from qtorch.types import copy_state, prefix_keys, select_prefix
 
 _CHANGEABLE = {"steps", "episodes", "device", "backend", "compile", "threads", "workers"}
 _CHANGEABLE |= {"logs", "evals", "eval_episodes", "final_episodes"}
@@ -128,30 +124,3 @@ def _create_resumed_plan(checkpoint: Checkpoint, overrides: Overrides) -> Plan:
     plan = Plan(env_spec, settings, definition, code)
     validate_plan(plan)
     return plan
-
-
-def restore_trainer(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    stored, plan, name = checkpoint.read_tensors(), trainer.plan, _get_budget_name(checkpoint)
-    state, budget_changed = (
-        select_prefix(stored, "run"),
-        getattr(plan.settings, name) != checkpoint.overrides[name],
-    )
-    with checkpoint.report_corruption():
-        weights = read_current_weights(checkpoint, plan.agent_factory)
-        if checkpoint.version == 1:
-            agent, budget_changed = trainer.collector.agent, True  # format 1 does not store the rates
-            best = (
-                read_current_weights(checkpoint, plan.agent_factory, best=True)
-                if select_prefix(state, "best")
-                else {}
-            )
-            copy_state(agent.weights(), weights)
-            old_agent_state = {
-                key: x.to(plan.settings.device) for key, x in select_prefix(state, "agent").items()
-            }
-            initial = {key: x for key, x in trainer.state_dict().items() if not key.startswith("agent.")}
-            state = migrate_trainer_state(stored, initial, plan.settings.final_episodes or 0)
-            state |= prefix_keys(
-                weights=weights, best=best, agent=plan.definition.migrate_state(agent, old_agent_state)
-            )
-        trainer.load_state_dict(state, checkpoint.failures, budget_changed)

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from qtorch.api.recorder import Recorder
-from qtorch.api.resuming import open_resumed_run, restore_trainer
+from qtorch.api.resuming import open_resumed_run
 from qtorch.api.stored_settings import format_code_flags, merge_config_file
 from qtorch.api.summary import create_result
 from qtorch.config.schema import Settings, parse_settings, serialize_settings
@@ -117,7 +117,8 @@ def train(
             trainer = stack.enter_context(Trainer(plan, observers, visit_indexer=history.visit_indexer))
             run_trainer = partial(trainer.run, stack.enter_context(_defer_signals()).is_set)
             if checkpoint is not None:
-                restore_trainer(trainer, checkpoint)
+                with checkpoint.report_corruption():
+                    trainer.load_state_dict(checkpoint.read_tensors("run."), checkpoint.failures)
         else:
             trainer, history = LogTrainer(plan, observers), None
             run_trainer = partial(trainer.run)

@@ -1,5 +1,7 @@
 """A run's checkpoint: one tensor file that holds the whole run. docs/runs.md describes the format."""
 
+__lazy_modules__ = ["qtorch.storage.migrations"]
+
 from pathlib import Path
 
 from torch import Tensor
@@ -7,9 +9,9 @@ from torch import Tensor
 from qtorch.config.toml_file import parse_toml
 from qtorch.errors import UsageError
 from qtorch.logs.labels import restore_spaces
-from qtorch.storage.migrations import check_format_1, migrate_settings
+from qtorch.storage.migrations import convert_checkpoint
 from qtorch.storage.run_directory import CHECKPOINT, SWEEP, PathLike
-from qtorch.storage.tensor_file import TensorFile
+from qtorch.storage.tensor_file import VERSION, TensorFile
 from qtorch.types import Curves, StateDict, select_wrapper_state
 
 _MAX_VERIFIED_BYTES = 2**26  # a smaller file is verified whole; a larger one, as its tensors are read
@@ -31,18 +33,24 @@ class Checkpoint(TensorFile):
             )
             raise UsageError(f"{run} {problem}; name a run's directory, such as one under runs/")
         super().__init__(self.directory / file_name)
+        self._converted: StateDict = {}
         with self.report_corruption():
             self.overrides = parse_toml(self.notes["settings"], self.path)
             self.observations, self.actions = restore_spaces(self.notes)
+            if self.version < VERSION:
+                self._converted = convert_checkpoint(
+                    self.version, self.read_tensors(), self.overrides, self.observations, self.actions.size
+                )
+                self.names = list(self._converted)
             self.is_from_log = "data" in self.overrides
             self.finished = any(name.startswith("run.final.") for name in self.names)
             self.failures = {int(learner): str(reason) for learner, reason in self.notes["failures"].items()}
             self.step = int(self.read_tensor("run.schedule.steps").max())
-            if self.version == 1:
-                check_format_1(self.read_tensor("run.dice"))
-                self.overrides = migrate_settings(self.overrides)
         if self.path.stat().st_size <= _MAX_VERIFIED_BYTES:
             self.read_tensors()
+
+    def read_tensor(self, name: str) -> Tensor:
+        return self._converted[name].clone() if self._converted else super().read_tensor(name)
 
     @property
     def curves(self) -> Curves:
@@ -54,7 +62,7 @@ class Checkpoint(TensorFile):
             }
 
     def read_weights(self, best: bool = False) -> StateDict:
-        """Return every learner's final or best weights, each [L, ...], in the file's own format version."""
+        """Return every learner's final or best weights, each [L, ...]."""
         weights = self.read_tensors("run.best." if best else "run.weights.")
         if not weights:
             raise UsageError(
@@ -68,7 +76,7 @@ class Checkpoint(TensorFile):
 
     def read_history(self) -> StateDict:
         """Return the frames of the first learner's values."""
-        return self.read_tensors("history." if self.version > 1 else "album.")
+        return self.read_tensors("history.")
 
     def read_masks(self) -> Tensor | None:
         return self.read_tensor("masks") if "masks" in self.names else None

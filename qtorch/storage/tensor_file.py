@@ -16,7 +16,7 @@ from qtorch.errors import UsageError
 from qtorch.storage.run_directory import format_json, replace_atomically
 from qtorch.types import StateDict
 
-FORMAT, VERSION = "qtorch", 2
+FORMAT, VERSION = "qtorch", 3
 
 
 def _compute_checksum(tensor: Tensor) -> int:
@@ -70,8 +70,10 @@ class TensorFile:
                     f"this one reads up to {VERSION}, so upgrade qtorch"
                 )
             self._checksums = json.loads(header["checksums"]) if self.version > 1 else {}
-            if self.version > 1 and self._checksums[""] != zlib.crc32(header["notes"].encode()):
+            if self._checksums and self._checksums[""] != zlib.crc32(header["notes"].encode()):
                 raise ValueError("the notes do not match their checksum")
+            if missing := self._checksums.keys() - {"", *self.names}:
+                raise KeyError(min(missing))
             self.notes: dict[str, Any] = json.loads(header["notes"])
 
     @contextmanager
@@ -87,7 +89,7 @@ class TensorFile:
     def read_tensor(self, name: str) -> Tensor:
         with self.report_corruption():
             tensor = self._file.get_tensor(name).clone()  # not a view of the file, which a resume replaces
-            if self.version > 1 and self._checksums[name] != _compute_checksum(tensor):
+            if self._checksums and self._checksums[name] != _compute_checksum(tensor):
                 raise ValueError(f"{name} does not match its checksum")
             return tensor
 

@@ -228,6 +228,7 @@ class Trainer:
 
     def state_dict(self) -> StateDict:
         state = {
+            "budget": torch.tensor(self._settings.steps or self._settings.episodes),
             "clocks": torch.tensor([self.seconds, self._logged_seconds], dtype=torch.float64),
             "block": torch.tensor(
                 [self._block_end, self._block_progress, self._logged_step_count], dtype=torch.float64
@@ -247,8 +248,10 @@ class Trainer:
             )
         )
 
-    def load_state_dict(self, state: StateDict, failures: dict[int, str], budget_changed: bool) -> None:
-        collector = self.collector
+    def load_state_dict(self, state: StateDict, failures: dict[int, str]) -> None:
+        """Whatever `state` lacks keeps its present value."""
+        collector, initial_state = self.collector, self.state_dict()
+        state = initial_state | state
         collector.load_state_dict(state)
         self.evaluator.load_state_dict(select_prefix(state, "evaluator"))
         self.failures.reasons = dict(failures)
@@ -260,7 +263,7 @@ class Trainer:
         self._best.weights = {
             name: x.to(self._settings.device) for name, x in select_prefix(state, "best").items()
         }
-        if budget_changed:
+        if state["budget"] != initial_state["budget"]:
             collector.schedule.refresh()
             self._block_progress = collector.schedule.get_progress()
             self._block_end = get_block_end(collector.vector_step_count, self._settings)

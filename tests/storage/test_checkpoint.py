@@ -63,3 +63,14 @@ def test_bfloat16_weights_and_infinite_bounds_are_stored_as_valid_json():
     assert qtorch.load(run, agent=HalfPrecisionAgent).q_values([0, 0, 0, 0]).tolist() == [1.5, 1.5]
     with safe_open(run.path / "checkpoint.safetensors", "pt") as file:
         assert json.loads(file.metadata()["notes"], parse_constant=pytest.fail)["observations"]
+
+
+def test_a_missing_tensor_is_detected():
+    checkpoint = qtorch.train(steps=1000, out="run").path / "checkpoint.safetensors"
+    with safe_open(checkpoint, "pt") as file:
+        header = file.metadata()
+    tensors = {name: tensor.clone() for name, tensor in load_file(checkpoint).items()}
+    del tensors["run.agent.novelty"]
+    save_file(tensors, checkpoint, header)
+    with pytest.raises(qtorch.UsageError, match=r"corrupt.*novelty"):
+        qtorch.train(resume="run", steps=2000)

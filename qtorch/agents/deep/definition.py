@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 from qtorch.agents.deep.dqn import DqnAgent
-from qtorch.agents.deep.migration import migrate_state, migrate_weights
 from qtorch.agents.deep.q_function import build_q_function
 from qtorch.agents.deep.replay_buffer import count_transition_bytes
 from qtorch.agents.definition import AgentDefinition
@@ -152,6 +151,4 @@ MLP = AgentDefinition(
     _get_defaults,
     get_stack_size=lambda settings, env_spec: 8,
     validate=_validate,
-    migrate_weights=migrate_weights,
-    migrate_state=migrate_state,
 )

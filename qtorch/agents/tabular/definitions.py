@@ -7,10 +7,10 @@ from typing import Any
 
 from qtorch.agents.definition import AgentDefinition
 from qtorch.agents.tabular.dyna import MAX_LOG_CAPACITY
-from qtorch.agents.tabular.model_based import ModelAgent, migrate_model_state
+from qtorch.agents.tabular.model_based import ModelAgent
 from qtorch.agents.tabular.q_table import build_tabular_q_function, choose_max_states, count_states
 from qtorch.agents.tabular.rules import get_rule
-from qtorch.agents.tabular.table_agent import TableAgent, migrate_table_state
+from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.defaults import MAX_DEFAULT_GYMNASIUM_ENVS, estimate_steps, fit_env_count
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings
 from qtorch.config.tabular_settings import ModelSettings, TabularSettings, TemporalDifferenceSettings
@@ -120,7 +120,6 @@ TABLE = AgentDefinition(
     partial(_add_max_states, _get_table_defaults),
     _get_stack_size,
     _validate,
-    migrate_state=migrate_table_state,
 )
 MODEL = AgentDefinition(
     "model",
@@ -130,5 +129,4 @@ MODEL = AgentDefinition(
     partial(_add_max_states, _get_model_defaults),
     _get_stack_size,
     _validate_model,
-    migrate_state=migrate_model_state,
 )

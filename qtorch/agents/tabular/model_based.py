@@ -201,14 +201,3 @@ def demote_untried_actions(q: Tensor, tried: Tensor) -> Tensor:
     """Put each untried action below its state's tried ones, so no greedy policy selects it. Both: [R, A]."""
     lowest = q.where(tried, torch.inf).amin(1, keepdim=True)
     return q.where(tried, lowest - (1e-3 * lowest.abs()).clamp(min=torch.finfo(q.dtype).tiny))
-
-
-def migrate_model_state(agent: ModelAgent, state: StateDict) -> StateDict:
-    """Format 1 acts on Q itself, and buffers its transitions as [T, L, N]; those are counted here."""
-    agent.model.load_state_dict(
-        {"keys": state["outcomes"], "counts": state["counts"], "reward_sums": state["rewards"]}
-    )
-    if "outcome" in state:
-        agent.model.add(state["outcome"][state["counted"]], state["reward"][state["counted"]])
-    masks = torch.cat([state["allowed"], torch.ones_like(state["allowed"][:1])])
-    return agent.state_dict() | {"behavior_q": agent.q_function.table.values, "masks": masks}

@@ -83,8 +83,3 @@ class TableAgent(TabularAgent):
             self._kernel.next_actions.fill_(-1)
         if self._kernel.traces is not None:
             self._kernel.traces.eligibilities.zero_()
-
-
-def migrate_table_state(agent: TableAgent, state: StateDict) -> StateDict:
-    """Format 1 has no counters, and stores SARSA's next actions as `promised`."""
-    return agent.state_dict() | ({"next_actions": state["promised"]} if "promised" in state else {})
