@@ -1,7 +1,7 @@
 """The commands and their output. Imports dominate a short run, so what `train` does not need is lazy."""
 
 __lazy_modules__ = [
-    *(f"qtorch.api.{name}" for name in ("evaluating", "exporting", "show", "solving", "trace")),
+    *(f"qtorch.api.{name}" for name in ("evaluating", "exporting", "predicting", "show", "solving", "trace")),
     *("qtorch.experiments.registry", "qtorch.sweeps.runner", "qtorch.sweeps.winner"),
 ]
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from qtorch.api.evaluating import evaluate
 from qtorch.api.exporting import export
+from qtorch.api.predicting import predict
 from qtorch.api.show import show
 from qtorch.api.solving import load_and_solve
 from qtorch.api.stored_settings import format_code_flags
@@ -75,6 +76,10 @@ def run_export_command(run: str, out: str, **flags: Any) -> None:
     print_lines(f"Saved in {export(run, out, **flags)}")
 
 
+def run_predict_command(**flags: Any) -> None:
+    print_lines(f"Saved in {predict(**flags)}")
+
+
 def run_solve_command(env: str = "FrozenLake-v1", json: bool = False, **flags: Any) -> None:
     env_spec, result = load_and_solve(env, **flags)
     q, policy = result.pop("q"), result.pop("policy")
@@ -128,6 +133,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "train": run_train_command,
     "eval": run_eval_command,
     "export": run_export_command,
+    "predict": run_predict_command,
     "solve": run_solve_command,
     "show": run_show_command,
     "trace": run_trace_command,

@@ -93,14 +93,18 @@ def _create_parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
     export = add_command(
         "export", "RUN --out FILE [flags]", "write a run's policy as an ONNX model or a table"
     )
-    export.add_argument("run", metavar="RUN", help="a run's directory")
-    export.add_argument("--out", metavar="FILE", required=True, help="such as policy.onnx or policy.csv")
-    export.add_argument(
-        "--learner", metavar="K", type=_make_integer_type(0), help="the learner index (default 0)"
-    )
-    export.add_argument("--best", action="store_true", help="the best evaluated policy, not the final one")
-    for name in ("agent", "network"):
-        _add_setting(export, name)
+    predict = add_command("predict", "RUN --data FILE --out FILE [flags]", "add a run's actions to a table")
+    predict.add_argument("--data", metavar="FILE", required=True, help="a CSV or Parquet file of states")
+    for writer, example in ((export, "policy.onnx or policy.csv"), (predict, "actions.csv")):
+        writer.add_argument("run", metavar="RUN", help="a run's directory")
+        writer.add_argument("--out", metavar="FILE", required=True, help=f"such as {example}")
+        writer.add_argument("--overwrite", action="store_true", help="replace an existing file")
+        writer.add_argument(
+            "--learner", metavar="K", type=_make_integer_type(0), help="the learner index (default 0)"
+        )
+        writer.add_argument("--best", action="store_true", help="the best evaluated policy, not the last")
+        for name in ("agent", "network"):
+            _add_setting(writer, name)
 
     solve = add_command("solve", "--env X [flags]", "solve a finite environment exactly")
     for name in ("env", "env_args", "gamma", "seed"):

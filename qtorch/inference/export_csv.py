@@ -1,9 +1,6 @@
 """A finite policy as a table: each state with its action and its Q-values."""
 
-import csv
-import re
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +13,12 @@ from qtorch.inference.policy import Policy
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.targets import mask_values
 from qtorch.logs.labels import LabelledObservations
-from qtorch.storage.run_directory import replace_atomically, report_write_errors
+from qtorch.storage.csv_file import write_csv
 
 _ROWS_PER_CHUNK = 2**12
-_FORMULA = re.compile(r"[=@\t\r]|[+-].*[A-Za-z(]", re.DOTALL)  # but not a label such as +5%
 
 
-def _join_values(value: Any) -> Any:
+def join_values(value: Any) -> Any:
     """Several values share one cell, with spaces between them."""
     values = np.asarray(value, object).ravel().tolist()
     return values[0] if len(values) == 1 else " ".join(map(str, values))
@@ -35,7 +31,7 @@ def _list_state_cells(
     if isinstance(space, LabelledObservations):
         return list(map(space.get_state_labels, states.tolist()))
     if seen_observations is not None:
-        return [[_join_values(seen_observations[state - 1]) if state else "other"] for state in states]
+        return [[join_values(seen_observations[state - 1]) if state else "other"] for state in states]
     rows = np.stack(np.unravel_index(states, space.levels), 1) + np.array(space.low, np.int64)
     return rows.tolist() if rows.shape[1] == 1 else [[" ".join(map(str, row))] for row in rows.tolist()]
 
@@ -54,7 +50,7 @@ def list_policy_rows(policy: Policy) -> Iterator[list[Any]]:
         "use --out policy.onnx",
     )
     names = space.names if isinstance(space, LabelledObservations) and len(space.names) > 1 else ["state"]
-    labels = [_join_values(policy.actions.decode(action)) for action in range(policy.actions.size)]
+    labels = [join_values(policy.actions.decode(action)) for action in range(policy.actions.size)]
     yield [*names, "action", *(f"q_{label}" for label in labels)]
     for states in torch.arange(state_count).split(_ROWS_PER_CHUNK):
         q = mask_values(
@@ -67,19 +63,5 @@ def list_policy_rows(policy: Policy) -> Iterator[list[Any]]:
             yield [*state, labels[action], *values]
 
 
-def _escape_formula(cell: Any) -> Any:
-    """Text that a spreadsheet would evaluate gets a leading apostrophe."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
-
 def write_policy_csv(policy: Policy, path: Path) -> None:
-    """Only an earlier export is replaced, since `path` may be the log that trained the policy."""
-    rows = list_policy_rows(policy)
-    header = next(rows)
-    with report_write_errors(path):
-        if path.is_file() and path.stat().st_size:
-            with path.open("rb") as existing:
-                if not re.search(rb',action,"?q_', existing.read(2**16)):
-                    raise UsageError(f"{path} exists and is not an exported policy; choose another --out")
-    with replace_atomically(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(map(_escape_formula, row) for row in chain([header], rows))
+    write_csv(path, list_policy_rows(policy))

@@ -1,6 +1,5 @@
 """A policy as one traceable module, from raw observations to raw actions."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,16 +8,13 @@ from torch import Tensor
 
 from qtorch.errors import UsageError
 from qtorch.inference.policy import Policy
-from qtorch.kernels.exploration import select_greedy_action
-from qtorch.logs.labels import LabelledActions, LabelledObservations
+from qtorch.logs.labels import LabelledObservations
+
+_MISSING_KEY = -3e38  # stands for NaN in a search, since it is below every value of a log
 
 
-def _are_integers(labels: Any) -> bool:
-    return all(isinstance(label, int) and abs(label) < 2**63 for label in labels)
-
-
-def _is_fed_by_index(labels: list[Any] | None) -> bool:
-    return labels is not None and any(isinstance(label, str) or abs(label) >= 2**63 for label in labels)
+def _is_fed_by_index(labels: Any) -> bool:
+    return any(isinstance(label, str) or abs(label or 0) >= 2**63 for label in labels or ())
 
 
 class RowLookup:
@@ -28,9 +24,7 @@ class RowLookup:
         """rows: [K, D]."""
         sorted_rows, order = np.unique(rows, axis=0, return_index=True)
         if len(order) < len(rows):
-            raise UsageError(
-                "some of this run's states are equal in float32, the graph's input; use --out policy.csv"
-            )
+            raise UsageError("some states are equal in float32, the graph's input; use --out policy.csv")
         self._rows, self._order = torch.from_numpy(sorted_rows), torch.from_numpy(order)
 
     def __call__(self, queries: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,81 +41,50 @@ class RowLookup:
 
 
 class PolicyGraph(torch.nn.Module):
-    """From `observation` to `action` and `q_values`. `metadata` has what a caller needs to interpret them."""
+    """From `observation` and `action_mask` to `action` and `q_values`. `metadata` describes them."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self._policy = policy
-        self._lookup: RowLookup | None = None
-        self._space = space = policy.observations.source or policy.observations
-        self.metadata: dict[str, Any] = {}
-        self.is_scalar = (
-            len(space.low) == 1 and space.is_integer and (space.finite or policy.observations.finite)
-        )
-        self._shape = space.shape
-        if policy.seen_states is not None:
-            self._create_lookup(policy.seen_states.get_observations())
-        elif isinstance(space, LabelledObservations):
-            self._describe_labels(space)
+        self._policy, self._space = policy, policy.observations.source or policy.observations
+        space, shape = self._space, self._space.shape
+        labels = [np.asarray(policy.actions.decode(x), object).tolist() for x in range(policy.actions.size)]
+        are_integers = all(isinstance(x, int) and abs(x) < 2**63 for x in np.array(labels, object).flat)
+        self._action_values = torch.tensor(np.array(labels if are_integers else range(len(labels)), np.int64))
+        self.metadata: dict[str, Any] = {"action_labels": labels}
+        self.metadata["action_encoding"] = "value" if are_integers else "index"
+        self._is_scalar = len(space.low) == 1 and space.is_integer and policy.observations.finite
+        self._missing_values: Tensor | None = None  # what replaces NaN in each column, [D]
+        rows = None if policy.seen_states is None else policy.seen_states.get_observations()
+        if isinstance(space, LabelledObservations):
+            shape, rows = space.raw_shape or [1], self._describe_labels(space)
         elif len(space.paths) > 1:
             self.metadata["observation_paths"] = space.paths
-        self._action_values = self._list_action_values()
+        self._lookup = None if rows is None else RowLookup(rows.astype("i8" if self._is_scalar else "f4"))
+        observation = torch.zeros(2, dtype=torch.int64) if self._is_scalar else torch.zeros(2, *shape)
+        self.examples = observation, torch.ones(2, len(labels), dtype=torch.bool)  # for tracing
 
-    def _create_lookup(self, rows: np.ndarray) -> None:
-        self._lookup = RowLookup(rows.astype(np.int64 if self.is_scalar else np.float32))
+    def _describe_labels(self, space: LabelledObservations) -> np.ndarray | None:
+        """Return the input for each state, [S, D], if they are finite."""
+        texts = {name: x for name, x in zip(space.names, space.labels, strict=True) if _is_fed_by_index(x)}
+        self.metadata |= {"state_columns": space.names, "state_labels": texts}
+        inputs, missing_values = [], []
+        for name, labels in zip(space.names, space.labels, strict=True):
+            numbers = [_MISSING_KEY if label is None else label for label in labels or ()]
+            inputs.append(np.arange(len(numbers)) if name in texts else np.array(numbers))
+            missing_values.append(inputs[-1][-1] if None in (labels or ()) else np.nan)  # None sorts last
+        self._is_scalar = space.finite and len(inputs) == 1 and inputs[0].dtype.kind != "f"
+        self._missing_values = None if self._is_scalar else torch.tensor(missing_values, dtype=torch.float32)
+        return space.states and np.stack([x[codes] for x, codes in zip(inputs, space.states, strict=True)], 1)
 
-    def _describe_labels(self, space: LabelledObservations) -> None:
-        self._shape = space.raw_shape or [1]
-        self.metadata["state_columns"] = space.names
-        self.metadata["state_labels"] = {
-            name: labels
-            for name, labels in zip(space.names, space.labels, strict=True)
-            if _is_fed_by_index(labels)
-        }
-        if space.states is not None:
-            columns = [
-                np.array(codes) if _is_fed_by_index(labels) else np.array(labels)[codes]
-                for labels, codes in zip(space.labels, space.states, strict=True)
-            ]
-            self.is_scalar = len(columns) == 1 and columns[0].dtype.kind != "f"
-            self._create_lookup(np.stack(columns, 1))
-
-    def _list_action_values(self) -> Tensor:
-        actions = self._policy.actions
-        values = [actions.decode(index) for index in range(actions.size)]
-        self.metadata["action_labels"] = [np.asarray(value, object).tolist() for value in values]
-        is_index = isinstance(actions, LabelledActions) and not _are_integers(
-            np.array(values, object).ravel()
-        )
-        self.metadata["action_encoding"] = "index" if is_index else "value"
-        return torch.arange(actions.size) if is_index else torch.from_numpy(np.array(values, np.int64))
-
-    def create_example(self) -> Tensor:
-        """Return an input of the right type and shape; tracing does not read its values."""
-        return torch.zeros(2, dtype=torch.int64) if self.is_scalar else torch.zeros(2, *self._shape)
-
-    def _encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """From [B, D] to observations as agents see them, and whether each is valid, [B]."""
-        space = self._space
-        if self._lookup is not None:
-            index, is_found = self._lookup(values)
-            if self._policy.seen_states is None:
-                return index, is_found
-            return torch.where(is_found, index + 1, 0), torch.ones_like(is_found)
-        if space.finite:
-            digits = values.long() - torch.tensor([int(low) for low in space.low])
-            strides = torch.tensor([math.prod(space.levels[axis + 1 :]) for axis in range(len(space.levels))])
-            is_valid = (digits >= 0) & (digits < torch.tensor(space.levels)) & (values.long() == values)
-            return (digits * strides).sum(1), is_valid.all(1)
-        limit = torch.finfo(torch.float32).max
-        bounds = np.where(space.discrete, [space.low, space.high], [[-limit], [limit]])
-        low, high = torch.tensor(bounds, dtype=torch.float32)
-        return values, ((values >= low) & (values <= high)).all(1)
-
-    def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
-        policy = self._policy
-        encoded, is_valid = self._encode(observation[:, None] if self.is_scalar else observation.flatten(1))
-        q = policy.q_function(encoded[None])[0].float()
-        action = select_greedy_action(q, None if policy.masks is None else policy.masks[encoded])
+    def forward(self, observation: Tensor, action_mask: Tensor) -> tuple[Tensor, Tensor]:
+        values = observation[:, None] if self._is_scalar else observation.flatten(1)
+        if self._missing_values is not None:
+            values = torch.where(values.isnan(), self._missing_values, values)
+        encoded, is_valid = (self._lookup or self._space.encode_batch)(values)
+        if self._policy.seen_states is not None:
+            encoded, is_valid = torch.where(is_valid, encoded + 1, 0), torch.ones_like(is_valid)
+        q = self._policy.q_function(encoded[None])[0].float()
+        action_mask = action_mask & is_valid[:, None]  # also broadcasts the default, [1, A]
+        action = self._policy.select_actions(q, encoded, action_mask)
         # ONNX has no assertion. An index that is out of bounds makes the runtime raise an error instead.
-        return self._action_values[torch.where(is_valid, action, policy.actions.size)], q
+        return self._action_values[torch.where(action_mask.any(1), action, self._policy.actions.size)], q

@@ -35,11 +35,11 @@ def convert_to_onnx(policy: Policy) -> bytes:
     graph = PolicyGraph(policy).eval()
     try:
         with _silence_exporter(), torch.no_grad():
-            example, shapes = (graph.create_example(),), ({0: torch.export.Dim("B")},)
+            shapes = ({0: torch.export.Dim("B")},) * 2
             program = torch.onnx.export(
-                torch.export.export(graph, example, dynamic_shapes=shapes, strict=False),
+                torch.export.export(graph, graph.examples, dynamic_shapes=shapes, strict=False),
                 dynamic_shapes=shapes,
-                input_names=["observation"],
+                input_names=["observation", "action_mask"],
                 output_names=["action", "q_values"],
                 opset_version=_OPSET_VERSION,
                 verbose=False,
@@ -51,7 +51,13 @@ def convert_to_onnx(policy: Policy) -> bytes:
             "and must not branch on a tensor's values"
         ) from error
     assert program is not None
-    model = program.model_proto
+    model, size = program.model_proto, policy.actions.size
+    # An input that has an initializer is optional. This one has one row, which is broadcast.
+    mask_type = model.graph.input[1].type.tensor_type
+    mask_type.shape.dim[0].dim_param = "B_or_1"
+    model.graph.initializer.add(
+        name="action_mask", data_type=mask_type.elem_type, dims=[1, size], int32_data=[1] * size
+    )
     for node in model.graph.node:  # stack traces, with this machine's paths
         del node.metadata_props[:]
     del model.graph.metadata_props[:]

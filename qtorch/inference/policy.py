@@ -13,6 +13,7 @@ from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.envs.seen_states import SeenStates
 from qtorch.envs.wrapper_statistics import load_statistics
 from qtorch.errors import UsageError
+from qtorch.inference.prediction import read_states
 from qtorch.kernels.backends.eager import EagerBackend
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.spaces import Actions, Observations
@@ -31,12 +32,8 @@ class Policy:
         device: torch.device,
         wrapper_state: StateDict | None = None,
     ) -> None:
-        self.q_function, self.observations, self.actions, self.device = (
-            q_function,
-            observations,
-            actions,
-            device,
-        )
+        self.q_function, self.device = q_function, device
+        self.observations, self.actions = observations, actions
         self.masks = None if masks is None else masks.to(device)  # [S, A]
         self._cached_actions: dict[int, int] = {}
         self.wrapper_state = wrapper_state or {}  # each [1, ...]
@@ -59,26 +56,37 @@ class Policy:
         return env
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """Return the action for `env.step`. Without `action_mask`, the masks known from training apply."""
+        """Return the action for `env.step`, among those in `action_mask`."""
         encoded = self._encode(observation)
-        if action_mask is not None:
-            return self.actions.decode(self._select_action(encoded, self._parse_mask(action_mask)))
-        if not isinstance(encoded, int):
-            return self.actions.decode(self._select_action(encoded, None))
+        if action_mask is not None or not isinstance(encoded, int):
+            return self.actions.decode(self._select_action(encoded, action_mask))
         if encoded not in self._cached_actions:
-            self._cached_actions[encoded] = self._select_action(
-                encoded, None if self.masks is None else self.masks[encoded]
-            )
+            self._cached_actions[encoded] = self._select_action(encoded, None)
         return self.actions.decode(self._cached_actions[encoded])
 
-    def _parse_mask(self, action_mask: Any) -> Tensor:
-        mask = torch.tensor(self.actions.flatten_mask(action_mask), device=self.device)
-        if not mask.any():
+    def _select_action(self, encoded: int | np.ndarray, action_mask: Any) -> int:
+        mask = None if action_mask is None else torch.tensor(self.actions.flatten_mask(action_mask))
+        if mask is not None and not mask.any():
             raise UsageError("action_mask must allow at least one action")
-        return mask
+        return int(self.select_actions(self._compute_q_values(encoded), encoded, mask))
 
-    def _select_action(self, encoded: int | np.ndarray, mask: Tensor | None) -> int:
-        return int(select_greedy_action(self._compute_q_values(encoded), mask))
+    def select_actions(self, q: Tensor, encoded: Any, mask: Tensor | None) -> Tensor:
+        """From q and mask, [..., A], to indices, [...]. The masks from training apply if they leave any."""
+        mask = None if mask is None else mask.to(self.device)
+        if self.masks is None:
+            return select_greedy_action(q, mask)
+        known = self.masks[encoded]
+        return select_greedy_action(
+            q, known if mask is None else mask & (known | ~(known & mask).any(-1, True))
+        )
+
+    def predict(self, table: Any) -> np.ndarray:
+        """Return an action for each row of a DataFrame, a dictionary of arrays or a file."""
+        encoded, masks = read_states(table, self.observations, self.actions, self.seen_states)
+        indices = self.select_actions(self.batch_q_values(encoded), encoded, masks).cpu().numpy()
+        labels = list(map(self.actions.decode, range(self.actions.size)))
+        has_objects = any(isinstance(label, str | tuple) for label in labels)
+        return (np.fromiter(labels, object) if has_objects else np.array(labels))[indices]
 
     def _compute_q_values(self, encoded: int | np.ndarray) -> Tensor:
         with torch.no_grad():
@@ -133,11 +141,5 @@ def create_policy(
 ) -> Policy:
     """weights and wrapper_state: one learner's, each [1, ...]."""
     device = next(iter(weights.values())).device
-    return Policy(
-        create_q_function(factory, weights),
-        factory.observations,
-        factory.actions,
-        masks,
-        device,
-        wrapper_state,
-    )
+    q_function = create_q_function(factory, weights)
+    return Policy(q_function, factory.observations, factory.actions, masks, device, wrapper_state)

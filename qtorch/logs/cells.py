@@ -14,7 +14,7 @@ from qtorch.logs.labels import LabelledActions, convert_number, is_missing, spli
 from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, create_column
 
 MAX_CATEGORY_COUNT = 64  # a column with more distinct fractions than this is a measurement
-_MAX_MAGNITUDE = 1e30
+_MAX_MAGNITUDE, _NOT_A_NUMBER = 1e30, "but must be a number within ±1e30"
 _MIN_NUMERIC_SHARE = 0.9  # in a column with this share of numbers, isolated text is a bad cell
 _FLAGS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 _NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}([{0} '\u00a0\u202f]\d{{3}})+)([{1}]\d*)?|[{1}]\d+)([eE][+-]?\d+)?"
@@ -55,17 +55,15 @@ class CellParser:
         """Raise for the table's first row in the mask `is_bad`, if any. `column` has the N selected rows."""
         if len(indices := np.flatnonzero(is_bad)):
             index = indices[self.rows[indices].argmin()]
-            cell = (
-                column.values[index].tolist()
-                if column.labels is None
-                else column.labels[column.values[index]]
-            )
-            content = "empty or NaN" if convert_number(cell) is None else f"{convert_number(cell)!r:.80}"
-            raise UsageError(
-                f"{self.table.locate_row(self.rows[index])}: {column.name} is {content}, {problem}"
-            )
+            location, cell = self.table.locate_row(self.rows[index]), convert_number(column.get_cell(index))
+            content = "empty or NaN" if cell is None else f"{cell!r:.80}"
+            raise UsageError(f"{location}: {column.name} is {content}, {problem}")
 
-    def _select_scalars(self, column: Column) -> Column:
+    def require_values(self, column: Column) -> Column:
+        self.reject_rows(column, column.find_empty_cells(), "but this row needs a value")
+        return column
+
+    def select_scalars(self, column: Column) -> Column:
         column = column.select_rows(self.rows)
         if column.values.size != len(self.rows):
             self.reject_rows(column, np.ones(1, bool), "but must be a single value")
@@ -85,17 +83,17 @@ class CellParser:
         return with_comma if comma_count > dot_count else with_dot
 
     def parse_numbers(self, column: Column, is_probability: bool = False) -> np.ndarray:
-        column = self._select_scalars(column)
+        column = self.select_scalars(column)
         values = column.values if column.labels is None else self._parse_labels(column)[column.values]
         values = values.astype(float, copy=False)
         if is_probability:
             self.reject_rows(column, ~((values > 0) & (values <= 1)), "but must be above 0 and at most 1")
-        self.reject_rows(column, ~(abs(values) < _MAX_MAGNITUDE), "but must be a number within ±1e30")
+        self.reject_rows(column, ~(abs(values) < _MAX_MAGNITUDE), _NOT_A_NUMBER)
         return values
 
     def parse_steps(self, column: Column) -> np.ndarray:
         """Return numbers that are in the order of the cells, which are numbers, dates or timestamps."""
-        selected = self._select_scalars(column)
+        selected = self.select_scalars(column)
         texts = list(map(str, selected.labels or ()))
         formats = [None, *map("".join, product(_DATE_FORMATS, _TIME_FORMATS))]
         if not texts or _parse_number(texts[0].replace(",", ".")) > -np.inf:
@@ -114,7 +112,7 @@ class CellParser:
 
     def parse_flags(self, column: Column, may_be_empty: np.ndarray | bool) -> np.ndarray:
         """Empty is False in the rows `may_be_empty`, or if only True is written out."""
-        column = self._select_scalars(column)
+        column = self.select_scalars(column)
         values, is_empty = column.values, column.find_empty_cells()
         if column.labels is not None:
             texts = [str(label).strip().lower().replace(",", ".") for label in column.labels]
@@ -123,11 +121,6 @@ class CellParser:
         is_empty &= may_be_empty | (is_true.any() and (is_true | is_empty).all())
         self.reject_rows(column, ~(is_true | is_empty | (values == 0)), "but must be true, false, 1 or 0")
         return is_true
-
-    def parse_identifiers(self, column: Column) -> Column:
-        column = self._select_scalars(column)
-        self.reject_rows(column, column.find_empty_cells(), "but this row needs a value")
-        return column
 
     def parse_action_masks(self, column: Column, actions: LabelledActions) -> np.ndarray:
         """Return [N, A]. Each row allows at least one action."""
@@ -138,31 +131,38 @@ class CellParser:
         self.reject_rows(column, ~masks.any(1), f"which allows none of the actions {actions.labels!r:.200}")
         return masks
 
-    def parse_components(
-        self, columns: Sequence[Column], allow_missing: bool
-    ) -> tuple[list[Column], list[int]]:
-        """Return a column of numbers or labels for each component of a state or an action, and its shape."""
-        splits = [self._split_vectors(column.select_rows(self.rows)) for column in columns]
-        components = [self._infer_values(part, allow_missing) for parts, _ in splits for part in parts]
-        for column in components:
-            if not allow_missing:
-                self.reject_rows(column, column.find_empty_cells(), "but this row needs a value")
-            if column.labels is None and column.values.dtype.kind == "f":
-                is_too_large = abs(column.values) >= np.float64(_MAX_MAGNITUDE)
-                self.reject_rows(column, is_too_large, "but must be a number within ±1e30")
+    def parse_actions(self, columns: Sequence[Column]) -> list[Column]:
+        """Return a column of numbers or labels for each component of an action."""
+        parts = [part for column in columns for part in self._split_vectors(column)[0]]
+        return [self.require_values(self._infer_values(part, has_markers=False)) for part in parts]
+
+    def parse_states(self, columns: Sequence[Column]) -> tuple[list[Column], list[int]]:
+        """Return a column of numbers or labels for each component of a state, and its shape."""
+        splits = list(map(self._split_vectors, columns))
+        components = [self._infer_values(part) for parts, _ in splits for part in parts]
         return components, splits[0][1] if len(splits) == 1 else [len(components)]
+
+    def parse_states_like(self, columns: Sequence[Column], labels: Sequence[Any]) -> list[Column]:
+        """`labels` has each component's known labels, or None. Cells stay text where those have text."""
+        parts = [part for column in columns for part in self._split_vectors(column)[0]]
+        if len(parts) != len(labels):
+            names = "+".join(column.name for column in columns)
+            raise UsageError(f"a state has {len(labels)} values, but {names} has {len(parts)} in each row")
+        has_text = [any(isinstance(label, str) for label in each or ()) for each in labels]
+        return [
+            part if flag else self._infer_values(part) for part, flag in zip(parts, has_text, strict=True)
+        ]
 
     def _split_vectors(self, column: Column) -> tuple[list[Column], list[int]]:
         """Return a column for each component of the cells, and the shape of one cell."""
+        column = column.select_rows(self.rows)
         if column.labels is None:
             shape = list(column.values.shape[1:])
             arrays = column.values.reshape(len(column.values), int(np.prod(shape))).T
             names = [f"{column.name}[{index}]" for index in range(len(arrays))] if shape else [column.name]
             return list(map(Column, names, arrays)), shape
         vectors = list(map(self._split_cell, column.labels))
-        is_scalar = np.array(
-            [not x and not is_missing(y) for x, y in zip(vectors, column.labels, strict=True)]
-        )
+        is_scalar = np.array([not (x or is_missing(y)) for x, y in zip(vectors, column.labels, strict=True)])
         if not any(vectors) or (is_scalar.any() and self.table.delimiter):
             return [column], []
         lengths = np.array(list(map(len, vectors)))[column.values]
@@ -178,56 +178,48 @@ class CellParser:
             return cell if isinstance(cell, tuple) else items
         return ()
 
-    def _infer_values(self, column: Column, allow_missing: bool) -> Column:
-        """Return the column as numbers if it has only those, and otherwise as labels."""
-        if column.labels is None:
-            return column
-        labels = self._parse_text(column, allow_missing)
-        if any(isinstance(x, str) or (isinstance(x, int) and abs(x) >= MAX_EXACT_INTEGER) for x in labels):
-            return column._replace(labels=labels)
-        return Column(column.name, np.array([np.nan if x is None else x for x in labels])[column.values])
+    def _infer_values(self, column: Column, has_markers: bool = True) -> Column:
+        """Return the column as numbers if it has only those. With `has_markers`, `NA` among them is NaN."""
+        if column.labels is not None:
+            labels = self._parse_text(column, has_markers)
+            if any(
+                isinstance(x, str) or (isinstance(x, int) and abs(x) >= MAX_EXACT_INTEGER) for x in labels
+            ):
+                return column._replace(labels=labels)
+            column = Column(
+                column.name, np.array([np.nan if x is None else x for x in labels])[column.values]
+            )
+        self.reject_rows(column, abs(column.values) >= np.float64(_MAX_MAGNITUDE), _NOT_A_NUMBER)
+        return column
 
-    def _parse_text(self, column: Column, allow_missing: bool) -> list[Any]:
+    def _parse_text(self, column: Column, has_markers: bool) -> list[Any]:
         """Return the column's labels, converted if they spell numbers or Booleans."""
-        labels = column.labels or []
-        is_absent = np.array([is_missing(x) if allow_missing else x is None for x in labels], bool)
-        texts = [x for x, absent in zip(labels, is_absent, strict=True) if isinstance(x, str) and not absent]
+        labels, is_csv = column.labels or [], bool(self.table.delimiter)
+        cells = [None if has_markers and is_missing(label) else label for label in labels]
+        if not (texts := [cell for cell in cells if isinstance(cell, str)]):
+            return labels if set(cells) == {None} else cells
+        if is_csv and all(text.lower() in ("true", "false") for text in texts):
+            return [cell and cell.lower() == "true" for cell in cells]
+        if is_csv and all(re.fullmatch(r"-?(0|[1-9]\d*)", text) for text in texts):
+            return [cell and int(cell) for cell in cells]
         has_many_labels = len(labels) > MAX_CATEGORY_COUNT
-        if has_many_labels and sum(bool(_NUMBER_WITH_UNIT.fullmatch(x)) for x in texts) > len(labels) / 2:
-            has_unit = np.array([bool(_NUMBER_WITH_UNIT.fullmatch(str(x))) for x in labels])
+        has_unit = np.array([bool(_NUMBER_WITH_UNIT.fullmatch(str(label))) for label in labels])
+        if has_many_labels and has_unit.mean() > 0.5:
             self.reject_rows(column, has_unit[column.values], "a number with a unit; remove the unit")
-        if self.table.delimiter and texts and all(text.lower() in ("true", "false") for text in texts):
-            return [None if is_missing(label) else label.lower() == "true" for label in labels]
-        is_typed_text = texts and not self.table.delimiter  # it stays text, unless it is a measurement
-        has_identifiers = any(re.match(r"[+-]?0\d", text) for text in texts)  # such as 007
-        if is_absent.all() or has_identifiers or (is_typed_text and not has_many_labels):
-            return labels
-        numbers = self._parse_labels(column) if texts else np.array(list(map(_parse_number, labels)))
+        if any(re.match(r"[+-]?0\d", text) for text in texts) or not (is_csv or has_many_labels):
+            return labels  # identifiers such as 007, or text in a source that has types
+        numbers = self._parse_labels(column)
         is_number = ~np.isnan(numbers)
+        is_text = ~is_number & np.array([cell is not None for cell in cells])
         is_measurement = has_many_labels and (numbers[is_number] % 1).any()
         # Cell coordinates such as "1,1" and "1,10" are not decimals.
-        may_be_pairs = any("," in x for x in texts) and not (
-            is_measurement and 4 * len(labels) > len(self.rows)
-        )
+        is_sparse = is_measurement and 4 * len(labels) > len(self.rows)
         has_collisions = len(set(numbers.tolist())) < len(set(labels))
-        if (may_be_pairs and (self.table.delimiter == "," or has_collisions)) or (
-            is_typed_text and not is_measurement
-        ):
+        are_pairs = any("," in text for text in texts) and (self.table.delimiter == "," or has_collisions)
+        if (are_pairs and not is_sparse) or not (is_csv or is_measurement):
             return labels
-        if (is_number | is_absent).all():
-            return [
-                None
-                if number != number
-                else int(x)
-                if re.fullmatch(r"-?\d+", str(x))
-                else number
-                if texts
-                else x
-                for x, number in zip(labels, numbers.tolist(), strict=True)
-            ]
-        counts = np.bincount(column.values, minlength=len(labels)) * ~is_absent
-        is_isolated = (is_number | (counts <= 1)).all()
-        if counts[is_number].sum() >= _MIN_NUMERIC_SHARE * counts.sum() and (is_measurement or is_isolated):
-            is_text = ~is_number & ~is_absent
+        counts = np.bincount(column.values, minlength=len(labels))
+        is_numeric = counts[is_number].sum() >= _MIN_NUMERIC_SHARE * counts[is_number | is_text].sum()
+        if is_numeric and (is_measurement or (counts[is_text] == 1).all()):
             self.reject_rows(column, is_text[column.values], "but the column's other cells are numbers")
-        return labels
+        return labels if is_text.any() else numbers.tolist()

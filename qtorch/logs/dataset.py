@@ -109,30 +109,16 @@ def _link_rows(table: Table, columns: _Columns, order: episodes.RowOrder, is_one
         if (is_blank & ~is_end).any() and not find_empty_rows(columns["state"])[rows].any():
             problem = "but the episode does not end in this row"
             parser.reject_rows(columns["next_state"][0].select_rows(rows), is_blank & ~is_end, problem)
-        return _Steps(
-            rows, rows, ~terminated & ~(is_blank & is_end), terminated, truncated, is_end, is_latest
-        )
+        has_successor = ~terminated & ~(is_blank & is_end)
+        return _Steps(rows, rows, has_successor, terminated, truncated, is_end, is_latest)
     # An episode may end with a row that has only its final state.
-    is_final = has_no_action & (
-        is_end | (np.roll(is_end & ~is_last, 1) & find_empty_rows(columns["reward"])[rows])
-    )
-    precedes_final = np.roll(is_final, -1) & ~is_last
-    terminated, truncated, is_latest = (
-        x | (precedes_final & np.roll(x, -1)) for x in (terminated, truncated, is_latest)
-    )
-    has_successor = ~terminated & (~is_end | precedes_final)
-    steps = (
-        rows,
-        np.roll(rows, -1),
-        has_successor,
-        terminated,
-        truncated,
-        is_end | precedes_final,
-        is_latest,
-    )
-    if is_final.all():
+    follows_end = np.roll(is_end & ~is_last, 1) & find_empty_rows(columns["reward"])[rows]
+    if (is_final := has_no_action & (is_end | follows_end)).all():
         raise UsageError(f"{table.name} has no row with an action")
-    return _Steps(*(array[~is_final] for array in steps))
+    precedes_final = np.roll(is_final, -1) & ~is_last
+    flags = [x | (precedes_final & np.roll(x, -1)) for x in (terminated, truncated, is_end, is_latest)]
+    has_successor = ~flags[0] & (~is_end | precedes_final)
+    return _Steps(*(array[~is_final] for array in (rows, np.roll(rows, -1), has_successor, *flags)))
 
 
 def _encode_states(
@@ -142,13 +128,10 @@ def _encode_states(
     parser = CellParser(table, steps.rows)
     successor_parser = CellParser(table, steps.successor_rows[steps.has_successor])
     successor_columns = columns.pop("next_state") or columns["state"]
-    states, shape = parser.parse_components(columns.pop("state"), allow_missing=True)
-    successors = (
-        successor_parser.parse_components(successor_columns, True)[0] if steps.has_successor.any() else []
-    )
+    (states, shape), successors = parser.parse_states(columns.pop("state")), []
+    if steps.has_successor.any():
+        successors = successor_parser.parse_states_like(successor_columns, [x.labels for x in states])
     del successor_columns
-    if successors and len(states) != len(successors):
-        raise UsageError(f"state has {len(states)} values in each row, but next_state has {len(successors)}")
     missing_counts = np.zeros((2, len(steps.rows)), np.int32)
     for column in states:
         missing_counts[0] += (is_empty := column.find_empty_cells())
@@ -158,7 +141,8 @@ def _encode_states(
     if successors:
         missing_counts[1, steps.has_successor] = sum(column.find_empty_cells() for column in successors)
         next_observation[steps.has_successor], is_known = space.encode_columns(successors)
-        for column in () if space.finite else sorted(successors, key=lambda column: column.labels is None):
+        if not space.finite:
+            column = min(successors, key=lambda column: column.labels is None)
             successor_parser.reject_rows(column, ~is_known, "in a next state that does not match the states")
     return space, observation, next_observation, *missing_counts
 
@@ -170,7 +154,7 @@ def _create_dataset(
     parser, has_flags = CellParser(table, steps.rows), bool(columns.pop("terminated"))
     has_identifiers, has_steps = bool(columns.pop("episode")), bool(columns.pop("step"))
     is_ordered = has_steps or not columns["next_state"]
-    actions, action = infer_actions(parser.parse_components(columns.pop("action"), allow_missing=False)[0])
+    actions, action = infer_actions(parser.parse_actions(columns.pop("action")))
     reward = parser.parse_numbers(*columns.pop("reward"))
     space, observation, successor, missing_counts, successor_missing_counts = _encode_states(
         table, columns, steps, prefer_finite

@@ -24,7 +24,7 @@ def order_rows(parser: CellParser, columns: dict[str, list[Column]]) -> RowOrder
     """Sort the rows by episode and step, and drop the exact repeats of a row that has both."""
     rows, episodes = parser.rows, np.zeros(len(parser.rows), np.int32)
     if columns["episode"]:
-        episodes = convert_to_labels(parser.parse_identifiers(*columns["episode"]))[0]
+        episodes = convert_to_labels(parser.require_values(parser.select_scalars(*columns["episode"])))[0]
     order = np.argsort(episodes, stable=True) if columns["episode"] else slice(None)
     is_last = np.append(np.diff(episodes[order]) != 0, True)
     if not columns["step"]:

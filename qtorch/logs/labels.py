@@ -93,7 +93,9 @@ class LabelIndex:
         if (index := self._indices.get(_compute_label_key(label))) is not None:
             return index
         if not isinstance(label, str):
-            return self._indices_by_number.get(label)
+            return (
+                None if label is None else self._indices.get(str(label), self._indices_by_number.get(label))
+            )
         with suppress(ValueError):
             text = {"true": "1", "false": "0"}.get(label.lower(), label.replace(",", "."))
             number = None if is_missing(label) else int(text) if text.isdigit() else float(text)
@@ -135,16 +137,13 @@ class LabelledObservations(Observations):
         columns = zip(self.labels, self.states or (), strict=True)
         return [labels[codes[state]] for labels, codes in columns if labels]
 
-    def impute_missing(self, vectors: Tensor) -> Tensor:
-        """From [B, D] to [B, D + M]: replace NaN in the columns of `imputations`, and append their flags."""
-        if not self.imputations:
-            return vectors
-        fill_values = dict(self.imputations)
-        filled = torch.tensor([fill_values.get(index, np.nan) for index in range(len(self.names))])
-        is_absent = vectors.isnan()
-        return torch.cat(
-            [torch.where(is_absent, filled, vectors), is_absent.float()[:, list(fill_values)]], 1
-        )
+    def encode_batch(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """From continuous states, [B, D], to [B, D + M]: impute missing values, and append their flags."""
+        if fill_values := dict(self.imputations):
+            filled = torch.tensor([fill_values.get(index, np.nan) for index in range(len(self.names))])
+            flags = values.isnan().float()[:, list(fill_values)]
+            values = torch.cat([torch.where(values.isnan(), filled, values), flags], 1)
+        return super().encode_batch(values)
 
     def _encode_cell(self, column_index: int, cell: Any) -> float:
         """Return a label's index or a continuous value: NaN if that is missing, and infinity if invalid."""
@@ -159,8 +158,8 @@ class LabelledObservations(Observations):
         codes = [self._encode_cell(index, value) for index, value in enumerate(values)]
         if self.states is not None:
             return self._state_indices.get(tuple(codes))
-        vector = self.impute_missing(torch.from_numpy(np.array([codes], np.float32))).numpy()[0]
-        return vector if np.isfinite(vector).all() else None
+        vectors, is_valid = self.encode_batch(torch.tensor([codes], dtype=torch.float32))
+        return vectors[0].numpy() if is_valid else None
 
     def encode_columns(self, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarray]:
         """Encode D columns. Return [N] or [N, D + M], and whether each state is known, [N].
@@ -179,8 +178,8 @@ class LabelledObservations(Observations):
             else:
                 codes, labels = convert_to_labels(column)
                 vectors[:, index] = np.array([self._encode_cell(index, label) for label in labels])[codes]
-        vectors = self.impute_missing(torch.from_numpy(vectors)).numpy()
-        return vectors, np.isfinite(vectors).all(1)
+        encoded, is_valid = self.encode_batch(torch.from_numpy(vectors))
+        return encoded.numpy(), is_valid.numpy()
 
     def encode(self, raw: Any, strict: bool = True) -> int | np.ndarray:
         if hasattr(raw, "keys") and all(name in raw for name in self.names):  # also a DataFrame's row

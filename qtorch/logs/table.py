@@ -20,6 +20,9 @@ class Column(NamedTuple):
     values: np.ndarray
     labels: list[Any] | None = None  # the distinct cells, with None for an empty one
 
+    def get_cell(self, row: int) -> Any:
+        return self.values[row].tolist() if self.labels is None else self.labels[self.values[row]]
+
     def find_empty_cells(self) -> np.ndarray:
         """Return a mask, [N]."""
         if self.labels is not None:
@@ -92,6 +95,8 @@ class Table:
     delimiter: str | None = None  # None if the cells have types of their own; in a CSV file they are all text
 
     def __init__(self, source: Any) -> None:
+        if not hasattr(source, "keys"):
+            raise UsageError(f"a table is a file, a DataFrame or a dictionary, not a {type(source).__name__}")
         self.name, self._source = f"<{type(source).__name__}>", source
         self.column_names = list(map(str, source))
 

@@ -28,7 +28,7 @@ _FINAL_ROW = '\n"\x1a"\n'
 def open_table(data: Any, expected_names: Collection[str]) -> Table:
     """`data` is a path, a DataFrame or a dictionary. `expected_names` identify a header below a title."""
     if not isinstance(data, str | os.PathLike):
-        return Table(data)
+        return data if isinstance(data, Table) else Table(data)
     name, path = os.fspath(data), Path(data).expanduser()
     if is_object_name(name) and not path.is_file():
         raise UsageError(f"the log {name} was in memory and is not stored; give --data, or data= in Python")

@@ -16,6 +16,7 @@ from qtorch.kernels.discretizer import create_discretizer
 from qtorch.kernels.targets import mask_values
 from qtorch.reporting.console import format_table
 from qtorch.reporting.history import find_unlearned_states
+from qtorch.storage.csv_file import escape_csv_cell
 from qtorch.storage.run_directory import replace_atomically
 from qtorch.types import EnvSpec
 
@@ -52,11 +53,13 @@ def write_q_table(env_spec: EnvSpec, settings: Settings, policy: Policy, directo
         replace_atomically(directory / "q_table.csv") as path,
         path.open("w", encoding="utf-8", newline="") as file,
     ):
-        csv.writer(file).writerow(header)
+        csv.writer(file).writerow(map(escape_csv_cell, header))
         # The cells are numbers, which need no quoting. Nine digits restore a float32 exactly.
         row_format = "%s" + ",%.9g" * values.shape[1] + "\r\n"
         file.writelines(
-            row_format % row for chunk in states.split(_ROWS_PER_CHUNK) for row in list_rows(chunk)
+            row_format % (escape_csv_cell(row[0]), *row[1:])
+            for chunk in states.split(_ROWS_PER_CHUNK)
+            for row in list_rows(chunk)
         )
 
     if values.shape[1] > _PRINTED_ACTION_COUNT:

@@ -10,7 +10,9 @@ from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from torch import Tensor
 
 from qtorch.errors import UsageError
 
@@ -193,6 +195,18 @@ class Observations:
             return self._encoder.encode(raw, strict)
         except (TypeError, ValueError, LookupError):
             raise _create_observation_error(raw) from None
+
+    def encode_batch(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """`encode` in tensor operators, for flat rows, [B, D]. Also return which rows are valid, [B]."""
+        encoder = self._encoder
+        bounds = encoder.bounds[False] if isinstance(encoder, _VectorEncoder) else (self.low, self.high)
+        low, high = torch.tensor(np.array(bounds), dtype=values.dtype)
+        is_continuous = ~torch.tensor(self.discrete)
+        is_valid = (values >= low) & (values <= high) & (is_continuous | (values.long() == values))
+        if not self.finite:
+            return values.float(), is_valid.all(1)
+        strides = torch.tensor([math.prod(self.levels[axis + 1 :]) for axis in range(len(self.levels))])
+        return ((values.long() - low.long()) * strides).sum(1), is_valid.all(1)
 
 
 def _create_observation_error(raw: Any) -> UsageError:

@@ -73,7 +73,7 @@ def test_labels_that_differ_in_case_are_reported():
         ("train --config run/config.toml --hidden 8", "for --agent mlp"),
         ("train --config run/config.toml --seeds 2", "one learner"),
         ("train --data missing.csv --out other", "no file missing.csv"),
-        ("export run --out log.csv", "not an exported policy"),
+        ("export run --out log.csv", "--overwrite"),
         ("export run --out policy.pt", ".onnx or .csv"),
     ],
 )
