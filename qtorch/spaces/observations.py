@@ -202,7 +202,7 @@ class Observations:
         bounds = encoder.bounds[False] if isinstance(encoder, _VectorEncoder) else (self.low, self.high)
         low, high = torch.tensor(np.array(bounds), dtype=values.dtype)
         is_continuous = ~torch.tensor(self.discrete)
-        is_valid = (values >= low) & (values <= high) & (is_continuous | (values.long() == values))
+        is_valid = (values >= low) & (values <= high) & (is_continuous | (values % 1 == 0))
         if not self.finite:
             return values.float(), is_valid.all(1)
         strides = torch.tensor([math.prod(self.levels[axis + 1 :]) for axis in range(len(self.levels))])
