@@ -7,7 +7,7 @@ from builders import ROOT
 
 # From the bottom up. Packages on one line do not import each other.
 LAYERS = [
-    "errors",
+    "errors worker_process",
     "config",
     "kernels",
     "mdp spaces",

@@ -11,6 +11,7 @@ from qtorch.api.stored_settings import is_same_env_name, load_stored_env
 from qtorch.config.parsing import is_serializable
 from qtorch.config.schema import Overrides, format_flag
 from qtorch.config.toml_file import read_config
+from qtorch.envs.fingerprint import is_same_fingerprint
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.selection import require_device
 from qtorch.storage.checkpoint import Checkpoint
@@ -110,9 +111,8 @@ def _create_resumed_plan(checkpoint: Checkpoint, overrides: Overrides) -> Plan:
     if env_spec.family != checkpoint.notes.get("family"):
         raise UsageError(f"wrong environment: this run was trained on {stored['env']}, not {env_spec.name}")
     # After an exception in the environment, editing it is how the run can continue at all.
-    if checkpoint.notes.get("fingerprint", env_spec.fingerprint) != env_spec.fingerprint and not _has_crashed(
-        checkpoint.directory
-    ):
+    is_same = is_same_fingerprint(str(checkpoint.notes.get("fingerprint", "")), env_spec.fingerprint)
+    if not is_same and not _has_crashed(checkpoint.directory):
         raise UsageError(
             f"the environment {env_spec.name} has changed since this run was trained; "
             f"restore it, or start a new run with --config {checkpoint.directory / CONFIG}"

@@ -2,7 +2,7 @@
 
 __lazy_modules__ = [
     *(f"qtorch.api.{name}" for name in ("evaluating", "exporting", "predicting", "show", "solving", "trace")),
-    *("qtorch.experiments.registry", "qtorch.sweeps.runner", "qtorch.sweeps.winner"),
+    *("qtorch.experiments.registry", "qtorch.sweeps.runner", "qtorch.sweeps.best_config"),
 ]
 
 import os
@@ -35,8 +35,8 @@ from qtorch.reporting.policy_text import format_policy
 from qtorch.reporting.progress import show_progress
 from qtorch.reporting.progress_observer import ProgressObserver
 from qtorch.storage.run_directory import format_json
+from qtorch.sweeps.best_config import BEST, get_portable_settings
 from qtorch.sweeps.runner import sweep
-from qtorch.sweeps.winner import BEST, get_portable_settings
 from qtorch.training.custom_code import EVALUATION_USES
 
 
@@ -109,16 +109,16 @@ def run_sweep_command(**flags: Any) -> None:
     with show_progress("sweeping") as update:
         result = sweep(progress=lambda fraction: update(fraction, ""), **flags)
     assert result.path is not None
-    winner = get_portable_settings(result.outcomes[0].configuration.get_plan().settings)
-    code_flags = format_code_flags(serialize_settings(winner))
-    show_flags = format_code_flags(serialize_settings(winner), EVALUATION_USES)
+    best_config = get_portable_settings(result.outcomes[0].configuration.get_plan().settings)
+    code_flags = format_code_flags(serialize_settings(best_config))
+    show_flags = format_code_flags(serialize_settings(best_config), EVALUATION_USES)
     print_lines(
         result,
         "",
         f"Saved in {result.path}: results.csv, curves.csv, curves.pdf, curves.png, sensitivity.png",
         f"  tensorboard --logdir {quote_argument(result.path)}",
         f"  qtorch train --config {quote_argument(result.path / 'config.toml')}{code_flags}",
-        f"Training the winner again for {result.path / BEST} failed: {result.best_failure_reason}"
+        f"Training the best configuration again for {result.path / BEST} failed: {result.best_failure_reason}"
         if result.best_failure_reason
         else f"  qtorch show {quote_argument(result.path / BEST)}{show_flags}",
     )

@@ -1,1 +1,1 @@
-"""Batched environments. `tasks.open_task` is the way in."""
+"""Environments as batches of L × N. `loading.load_env` is the entry point."""

@@ -7,16 +7,21 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from qtorch.envs.wrapper_statistics import (
-    Statistics,
-    disable_reward_normalization,
-    get_statistics,
-    load_statistics,
-)
+from qtorch.envs import wrapper_statistics
 from qtorch.errors import UsageError
 from qtorch.spaces import Actions, Observations
 
 _NUMBER_TYPES = (float, int, np.float64)
+
+
+@dataclass(frozen=True)
+class EnvConstructor:
+    """Everything that the instances of an environment are created from, in any process."""
+
+    factory: Callable[[Any], Any]  # takes the time limit
+    observations: Observations
+    actions: Actions
+    masked: bool
 
 
 def _is_based_on_gymnasium_env(env: gymnasium.Env) -> bool:
@@ -32,8 +37,8 @@ class EncodedEnv:
     Invalid data is replaced by zeros and reported as an error message, so that it stops one learner, not all.
     """
 
-    def __init__(self, env: gymnasium.Env, constructor: "EnvConstructor") -> None:
-        disable_reward_normalization(env)
+    def __init__(self, constructor: EnvConstructor, time_limit: int | None) -> None:
+        wrapper_statistics.disable_reward_normalization(env := constructor.factory(time_limit))
         space, actions = constructor.observations, constructor.actions
         self.env, self._error, self._masked = env, "", constructor.masked
         self._encode = space.encode if space.source is None else space.source.encode_key
@@ -47,16 +52,12 @@ class EncodedEnv:
         # Some of Gymnasium's own physics environments occasionally exceed their Box, harmlessly.
         self._strict = not _is_based_on_gymnasium_env(env.unwrapped)
 
-    def reset(self, seed: int) -> tuple[Any, Any]:
+    def reset(self, seed: int | None) -> tuple[Any, Any]:
         """Return the observation and its mask."""
-        self._error = ""
-        return self._start_episode(seed)
-
-    def _start_episode(self, seed: int | None) -> tuple[Any, Any]:
+        self._error = self._error if seed is None else ""
         observation, info = self.env.reset(seed=seed)
-        return self._read_observation(observation), self._read_mask(
-            info, False
-        ) if "action_mask" in info else True
+        mask = self._read_mask(info, False) if "action_mask" in info else True
+        return self._read_observation(observation), mask
 
     def step(self, action: int) -> tuple[Any, ...]:
         """Return next_observation, next_mask, reward, terminated, done, observation, mask and error."""
@@ -68,7 +69,7 @@ class EncodedEnv:
         if type(reward) not in _NUMBER_TYPES or not -3e38 < reward < 3e38:
             reward = self._read_reward(reward)
         if terminated or truncated:
-            return observation, mask, reward, bool(terminated), True, *self._start_episode(None), self._error
+            return observation, mask, reward, bool(terminated), True, *self.reset(None), self._error
         return observation, mask, reward, False, False, observation, mask, self._error
 
     def _read_observation(self, observation: Any) -> Any:
@@ -85,9 +86,7 @@ class EncodedEnv:
             value = np.nan
         if -3e38 < value < 3e38:
             return value
-        self._error = (
-            self._error or f"the environment returned a reward of {reward!r}; it must be one finite number"
-        )
+        self._error = self._error or f"step() returned a reward of {reward!r}; it must be one finite number"
         return 0.0
 
     def _read_mask(self, info: dict[str, Any], terminated: bool) -> Any:
@@ -103,24 +102,11 @@ class EncodedEnv:
         self._error = self._error or "the action mask allows no action, but the episode has not terminated"
         return True
 
-    def get_statistics(self) -> Statistics:
-        return get_statistics(self.env)
+    def get_statistics(self) -> wrapper_statistics.Statistics:
+        return wrapper_statistics.get_statistics(self.env)
 
     def load_statistics(self, statistics: Mapping[str, Any], frozen: bool) -> None:
-        load_statistics(self.env, statistics, frozen)
+        wrapper_statistics.load_statistics(self.env, statistics, frozen)
 
     def close(self) -> None:
         self.env.close()
-
-
-@dataclass(frozen=True)
-class EnvConstructor:
-    """Everything that an EncodedEnv is created from, in any process."""
-
-    factory: Callable[[int | None], gymnasium.Env]  # takes the time limit
-    observations: Observations
-    actions: Actions
-    masked: bool
-
-    def create_env(self, time_limit: int | None) -> EncodedEnv:
-        return EncodedEnv(self.factory(time_limit), self)

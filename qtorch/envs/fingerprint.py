@@ -1,223 +1,151 @@
-"""A digest of an environment's content, which is equal in every process until the environment changes.
+"""A digest of data and of the user's code, which is equal in every process until one of them changes.
 
-The user's functions and classes are identified by their bytecode and by every value that they refer to:
-defaults, closures, globals and class attributes. Comments and unrelated code in the same file do not count.
-Installed packages are identified by name only, so that an upgrade keeps the digest.
+Code is identified by its syntax tree and by that of each global that it reads, so comments, docstrings,
+unrelated code and mutation at run time do not count. Installed packages are identified by name.
 """
 
+import ast
 import hashlib
-import importlib.util
-import json
-import random
-import re
+import inspect
+import symtable
 import sys
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 
-from qtorch.envs.bytecode import find_accesses, find_mutated_names, walk_instructions
-from qtorch.envs.sources import ImportedCallable
 from qtorch.mdp.finite_mdp import FiniteMDP
 
-_MAX_DEPTH = 100
-_SUMMARY_DEPTH = 6
-_MIN_JSON_LENGTH = 16
-# Their state changes with use, and does not describe the environment.
-_VOLATILE_TYPES = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_SCALAR_TYPES = (int, float, str, bytes, type(None))
+_DEFINITION_NODES = (ast.ClassDef, ast.FunctionDef, ast.Lambda)
 
 
-def compute_fingerprint(*parts: Any) -> str:
-    digest = _Digest()
-    digest.add(parts)
-    return digest.hash.hexdigest()[:32]
+def compute_fingerprint(*values: Any) -> str:
+    digest = hashlib.sha256()
+    for token in _describe(values, {}):
+        digest.update(repr(token).encode())
+    return digest.hexdigest()[:16]
 
 
-def _is_user_file(file: str | None) -> bool:
-    return file is not None and not {"site-packages", "dist-packages"} & {*Path(file).parts}
+def is_same_fingerprint(stored: str, current: str) -> bool:
+    """Compare digests that colons separate. An empty one is unknown, as is any before format 3: no colon."""
+    pairs = zip(stored.split(":"), current.split(":"), strict=False)
+    return ":" not in stored or all(first == second or "" in (first, second) for first, second in pairs)
 
 
-def _is_user_module(name: str | None) -> bool:
-    if name is not None and name.partition(".")[0] in {"qtorch", "gymnasium", *sys.stdlib_module_names}:
-        return name == "__main__"
-    return _is_user_file(getattr(sys.modules.get(name or ""), "__file__", None) or "")
+def _describe(value: Any, visited: dict[int, Any]) -> Iterator[Any]:
+    """`visited` holds each object that is being described, and all code that has been."""
+    if isinstance(value, _SCALAR_TYPES):
+        yield value
+    elif isinstance(value, np.ndarray | np.generic | torch.Tensor) and value.dtype != object:
+        array = value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value
+        yield array.shape, hashlib.sha256(array.tobytes()).digest()
+    elif isinstance(value, set | frozenset):
+        yield sorted(map(compute_fingerprint, value))
+    elif id(value) not in visited:
+        visited[id(value)] = value
+        for part in _get_parts(value):
+            yield from _describe(part, visited)
+        yield "end"
+        if not callable(value) and not isinstance(value, ModuleType):
+            del visited[id(value)]
 
 
-def _convert_numpy(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    raise TypeError
+def _get_parts(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, Mapping):
+        return sorted(value.items(), key=lambda item: compute_fingerprint(item[0]))
+    if isinstance(value, FiniteMDP):
+        return [value.get_arrays()]
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, type | FunctionType | ModuleType):
+        return _get_code_parts(value) if _is_user_code(value) else [value.__name__]
+    if isinstance(value, Path):
+        return [value.name]  # the project may move
+    if hasattr(value, "__array__"):  # such as a DataFrame
+        return [np.asarray(value).tolist()]
+    return type(value), getattr(value, "__dict__", None) if is_dataclass(value) else inspect.unwrap(value)
 
 
-def _select_accessed(value: Any, accesses: set[str | None]) -> Any:
-    """Reduce a script's options to those that are read: `args.size` must not depend on `args.resume`."""
-    entries = {}
-    if type(value) is dict:
-        entries = {f"[{key}": value[key] for access in accesses if access and (key := access[1:]) in value}
-    elif isinstance(value, Namespace | SimpleNamespace) or (
-        is_dataclass(value) and not isinstance(value, type)
-    ):
-        entries = {f".{name}": item for name, item in getattr(value, "__dict__", {}).items()}
-    return {access: entries[access] for access in accesses if access} if accesses <= entries.keys() else value
+def _is_user_code(value: Any) -> bool:
+    name = value.__name__ if isinstance(value, ModuleType) else value.__module__ or ""
+    directories = Path(getattr(sys.modules.get(name), "__file__", None) or "").parts
+    is_installed = "site-packages" in directories or "dist-packages" in directories
+    return not is_installed and name.partition(".")[0] not in {"qtorch", *sys.stdlib_module_names}
 
 
-class _Digest:
-    def __init__(self, depth: int = 0) -> None:
-        self.hash = hashlib.sha256()
-        self.visited: dict[int, Any] = {}  # holds each object, so that its id is not reused
-        self.mutated_names: set[str] = set()
-        self.depth, self.is_summary = depth, depth > 0
+def _get_code_parts(code: Any) -> Iterator[Any]:
+    """Yield the source text of a module, class or function, and the code and the scalars that it reads."""
+    namespace = getattr(code, "__globals__", None) or getattr(inspect.getmodule(code), "__dict__", {})
+    if isinstance(code, type):
+        members = [
+            getattr(member, "__func__", getattr(member, "fget", member)) for member in vars(code).values()
+        ]
+        methods = [member for member in members if isinstance(member, FunctionType)]
+        yield code.__bases__, [method for method in methods if not method.__name__.startswith("__annotate")]
+    elif isinstance(code, FunctionType):
+        yield [default for default in code.__defaults__ or () if isinstance(default, _SCALAR_TYPES)]
+        with suppress(ValueError):  # a variable of the closure is not assigned yet
+            cells = [cell.cell_contents for cell in code.__closure__ or ()]
+            namespace = namespace | dict(zip(code.__code__.co_freevars, cells, strict=True))
+    try:
+        lines, line_index = inspect.findsource(code)
+        nodes, rebound_names = _index_source("".join(lines))
+    except (OSError, TypeError, SyntaxError):  # an interactive session may keep no source
+        return
+    texts, names = (
+        [*map(ast.unparse, nodes.get(0 if isinstance(code, ModuleType) else line_index + 1, ()))],
+        set(),
+    )
+    for text in texts:
+        yield text
+        for name in sorted(_find_global_names(text) - names):
+            names.add(name)
+            texts += map(ast.unparse, nodes.get(name, ()))
+            value = namespace.get(name)
+            if callable(value) or isinstance(value, (ModuleType, *_SCALAR_TYPES)):
+                yield None if name in rebound_names or name.startswith("__") else value
 
-    def _summarize(self, *values: Any) -> str:
-        """Return a shallow digest that does not depend on what was added before, to order a collection."""
-        digest = _Digest(max(self.depth + 1, _MAX_DEPTH - _SUMMARY_DEPTH))
-        digest.add(*values)
-        return digest.hash.hexdigest()
 
-    def _get_sort_key(self, item: tuple[Any, Any]) -> str:
-        """The text of other keys can contain an address, or depend on the order of a set."""
-        parts = item[0] if isinstance(item[0], tuple) else (item[0],)
-        is_plain = all(isinstance(part, str | int | float | np.number) for part in parts)
-        return str(item[0]) if is_plain else self._summarize(*item)
+@lru_cache(16)
+def _index_source(source: str) -> tuple[dict[int | str, list[ast.AST]], set[str]]:
+    """Return the nodes without docstrings, and the variables that a function rebinds, such as counters.
 
-    def add(self, *values: Any) -> None:
-        self.depth += 1
-        for value in values if self.depth < _MAX_DEPTH else ():
-            self._add_value(value)
-        self.depth -= 1
+    The keys are 0 for the module, the first line for a definition, and the name for a global's assignment.
+    """
+    tree, rebound_names = ast.parse(source), set()
+    nodes: dict[int | str, list[ast.AST]] = {0: [tree]}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            node.body = node.body[1:] or [ast.Pass()]
+        if isinstance(node, _DEFINITION_NODES):
+            first_line = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            nodes.setdefault(first_line, []).append(node)
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            rebound_names.update(node.names)
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            for name in {x.id for target in targets for x in ast.walk(target) if isinstance(x, ast.Name)}:
+                nodes.setdefault(name, []).append(node)
+    return nodes, rebound_names
 
-    def _add_bytes(self, tag: str, data: Any = b"") -> None:
-        self.hash.update(f"{tag}:{len(data)}:".encode())
-        self.hash.update(data)
 
-    def _add_value(self, value: Any) -> None:
-        if value is None or isinstance(value, int | float | complex | str | bytes):
-            self._add_bytes("literal", repr(value).encode(errors="backslashreplace"))
-        elif isinstance(value, gymnasium.Space):  # a custom space's text can contain an address
-            self.add(re.sub(r" at 0x\w+", "", repr(value)))
-        elif isinstance(value, Path):  # the project may move
-            self.add(value.name)
-        elif isinstance(value, torch.Tensor):
-            self.add(
-                value.detach()
-                .cpu()
-                .to(torch.float32 if value.dtype == torch.bfloat16 else value.dtype)
-                .numpy()
-            )
-        elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-            self._add_bytes(f"{value.dtype}{value.shape}", value.tobytes())
-        elif isinstance(value, tuple):
-            self._add_sequence(value)
-        elif isinstance(value, set | frozenset):
-            self.add(tuple(sorted(map(self._summarize, value))))
-        elif isinstance(value, _VOLATILE_TYPES) or id(value) in self.visited:
-            self._add_bytes("omitted")
-        else:
-            self.visited[id(value)] = value
-            self._add_object(value)
-            if isinstance(value, list | dict):  # whether equal containers are one object is irrelevant
-                del self.visited[id(value)]
-
-    def _add_sequence(self, values: tuple) -> None:
-        if len(values) >= _MIN_JSON_LENGTH:  # many times faster on a large table of plain data
-            with suppress(TypeError, ValueError, RecursionError):
-                self._add_bytes("json", json.dumps(values, sort_keys=True, default=_convert_numpy).encode())
-                return
-        self._add_bytes(f"sequence of {len(values)}")
-        self.add(*values)
-
-    def _add_object(self, value: Any) -> None:
-        if isinstance(value, list | np.ndarray):
-            self.add(tuple(value if isinstance(value, list) else value.flat))
-        elif isinstance(value, Mapping):
-            self.add(tuple(sorted(value.items(), key=self._get_sort_key)))
-        elif isinstance(value, FiniteMDP):
-            self.add(value.get_arrays())
-        elif isinstance(value, partial):
-            self.add(value.func, value.args, value.keywords)
-        elif isinstance(value, ImportedCallable):
-            self.add(value.function)
-        elif isinstance(value, MethodType):
-            self.add(value.__func__, value.__self__)
-        elif isinstance(value, property | cached_property):
-            self.add(value.fget if isinstance(value, property) else value.func)
-        elif isinstance(value, CodeType):
-            self.add(value.co_code, value.co_names, value.co_consts)
-        elif isinstance(value, ModuleType):
-            self._add_module(value.__name__, getattr(value, "__file__", None))
-        elif self.is_summary and isinstance(value, FunctionType | type):
-            self.add(value.__qualname__)
-        elif isinstance(value, FunctionType) and _is_user_module(value.__globals__.get("__name__")):
-            self._add_function(value)
-        elif isinstance(value, type) and _is_user_module(value.__module__):
-            self._add_class(value)
-        elif callable(value) and hasattr(value, "__qualname__"):
-            self.add(value.__qualname__, getattr(value, "__wrapped__", None))
-        else:
-            self._add_instance(value)
-
-    def _add_module(self, name: str, file: str | None) -> None:
-        is_user_code = _is_user_module(name) and _is_user_file(file) and Path(str(file)).is_file()
-        self.add(Path(str(file)).read_bytes() if is_user_code else name)
-
-    def _add_function(self, function: FunctionType) -> None:
-        code = function.__code__
-        self.mutated_names |= find_mutated_names(code)
-        variables = {}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # the variable is not assigned yet
-                variables[name] = cell.cell_contents
-        for instruction in (item for _, instructions in walk_instructions(code) for item in instructions):
-            name = instruction.argval
-            if instruction.opname == "LOAD_GLOBAL" and name in function.__globals__ and name[:2] != "__":
-                variables[name] = function.__globals__[name]
-            elif instruction.opname == "IMPORT_NAME":
-                with suppress(ImportError, ValueError):
-                    spec = importlib.util.find_spec(name.partition(".")[0])
-                    self._add_module(name, spec.origin if spec else None)
-        self.add(code, function.__defaults__, function.__kwdefaults__)
-        accesses = find_accesses(code)
-        self._add_variables(
-            {name: _select_accessed(value, accesses.get(name, {None})) for name, value in variables.items()},
-            "",
-        )
-
-    def _add_class(self, cls: type) -> None:
-        attributes = {
-            name: value
-            for name, value in vars(cls).items()
-            if not name.startswith(("__", "_abc_", "_is_protocol"))
-            or (isinstance(value, FunctionType) and not name.startswith("__annotate"))
-        }
-        for value in attributes.values():
-            if isinstance(value, FunctionType):
-                self.mutated_names |= find_mutated_names(value.__code__)
-        self.add(cls.__bases__)
-        self._add_variables(attributes, ".")
-
-    def _add_variables(self, variables: dict[str, Any], *prefixes: str) -> None:
-        """`prefixes` are those of `find_mutated_names` that apply."""
-        for name, value in sorted(variables.items()):
-            is_mutated = any(prefix + name in self.mutated_names for prefix in prefixes)
-            if not is_mutated or callable(value) or isinstance(value, ModuleType):
-                self.add(name, value)
-
-    def _add_instance(self, value: Any) -> None:
-        self.add(type(value))
-        with suppress(Exception):  # an object that cannot be pickled, such as a lock, is known by its type
-            if _is_user_module(type(value).__module__) and hasattr(value, "__dict__"):
-                self._add_variables(vars(value), ".", "self.")
-            else:
-                self.add(
-                    tuple(
-                        list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)
-                    )
-                )
+def _find_global_names(source: str) -> set[str]:
+    tables = []
+    with suppress(SyntaxError):  # a nonlocal statement is invalid outside its function
+        tables.append(symtable.symtable(source, "", "exec"))
+    for table in tables:
+        tables += table.get_children()
+    symbols = (symbol for table in tables for symbol in table.get_symbols())
+    return {symbol.get_name() for symbol in symbols if symbol.is_global() and symbol.is_referenced()}

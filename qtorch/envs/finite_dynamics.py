@@ -1,6 +1,5 @@
 """Sampling from a FiniteMDP."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -92,27 +91,25 @@ def create_finite_dynamics(mdp: FiniteMDP, device: torch.device) -> FiniteDynami
 
 def create_finite_spec(mdp: FiniteMDP, **metadata: Any) -> EnvSpec:
     """`metadata` has fields of EnvSpec; the spaces default to plain indices."""
-    get_dynamics = cache(lambda device: create_finite_dynamics(mdp, device))
+    dynamics: dict[torch.device, FiniteDynamics] = {}
 
     def build(request: EnvRequest) -> TensorEnv:
         masks = None if mdp.masks is None else mdp.masks.to(request.device).contiguous()
-        dynamics = get_dynamics(request.device)
-        return TensorEnv(dynamics, env_spec.observations, mdp.actions, request, masks, mdp.observed_masks)
+        if request.device not in dynamics:
+            dynamics[request.device] = create_finite_dynamics(mdp, request.device)
+        return TensorEnv(
+            dynamics[request.device], fields["observations"], mdp.actions, request, masks, mdp.observed_masks
+        )
 
-    defaults: dict[str, Any] = {
+    observation_count = int(mdp.state_observations.max()) + 1
+    fields: dict[str, Any] = {
         "name": "FiniteMDP",
         "family": "mdp",
         "time_limit": None,
-        "observations": Observations([[]], [0], [int(mdp.state_observations.max())], [True]),
+        "observations": Observations([[]], [0], [observation_count - 1], [True]),
         "actions": Actions([0], [mdp.actions], []),
-    }
-    env_spec = EnvSpec(build=build, mdp=mdp, goals=_find_goal_observations(mdp), **defaults | metadata)
-    return env_spec
-
-
-def _find_goal_observations(mdp: FiniteMDP) -> Tensor | None:
-    if mdp.goals is None:
-        return None
-    return torch.zeros(int(mdp.state_observations.max()) + 1, dtype=torch.bool).index_fill_(
-        0, mdp.state_observations[mdp.goals], True
-    )
+    } | metadata
+    goals = None
+    if mdp.goals is not None:
+        goals = torch.isin(torch.arange(observation_count), mdp.state_observations[mdp.goals])
+    return EnvSpec(build=build, mdp=mdp, goals=goals, **fields)

@@ -2,32 +2,22 @@
 
 import random
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 
-GlobalRandomState = tuple[Any, Any, Any]
-
-
-def get_global_state() -> GlobalRandomState:
-    torch = sys.modules.get("torch")  # a worker process has it only if the environment imports it
-    return random.getstate(), np.random.get_state(), torch and torch.default_generator.get_state()
-
-
-def set_global_state(state: GlobalRandomState) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    if state[2] is not None:
-        sys.modules["torch"].default_generator.set_state(state[2])
+# A thread holds this from installing its stream until it has finished calling the environment.
+GLOBAL_RANDOM_LOCK = threading.RLock()
 
 
 def seed_global_generators(seed: int) -> None:
     """`seed` is below 2^32. NumPy's seed differs, because it has the same algorithm as `random`."""
     random.seed(seed)
     np.random.seed(seed ^ 0x5BD1E995)
-    if torch := sys.modules.get("torch"):
+    if torch := sys.modules.get("torch"):  # a worker process has it only if the environment imports it
         torch.default_generator.manual_seed(seed)
 
 
@@ -35,42 +25,45 @@ class GlobalRandomStream:
     """One vector environment's state of the global generators.
 
     Swapping the state costs more than a typical step, so a stream stays installed until another is.
-    Closing the installed stream reinstalls the one that it was created under, ultimately the caller's.
+    The caller's stream is installed again when the last other one closes.
     """
 
     installed: ClassVar["GlobalRandomStream"]
+    _open_streams: ClassVar[list["GlobalRandomStream"]] = []
+    _state: Any = None
 
-    def __init__(self, is_root: bool = False) -> None:
-        self._state: GlobalRandomState | None = None
-        self._parent = self if is_root else GlobalRandomStream.installed
-        self._closed = False
-
-    def install(self) -> None:
-        GlobalRandomStream.installed._state = get_global_state()
-        if self._state is not None:
-            set_global_state(self._state)
+    def install(self, seed: int | None = None) -> None:
+        """The caller holds GLOBAL_RANDOM_LOCK. The first call needs `seed`."""
+        generator = sys.modules["torch"].default_generator
+        GlobalRandomStream.installed._state = random.getstate(), np.random.get_state(), generator.get_state()
         GlobalRandomStream.installed = self
+        if self not in self._open_streams:
+            self._open_streams.append(self)
+        if seed is not None:
+            seed_global_generators(seed)
+        else:
+            random.setstate(self._state[0])
+            np.random.set_state(self._state[1])
+            generator.set_state(self._state[2])
 
-    def seed(self, seed: int) -> None:
-        self.install()
-        seed_global_generators(seed)
+    @contextmanager
+    def use(self, seed: int | None = None) -> Iterator[None]:
+        with GLOBAL_RANDOM_LOCK:
+            if seed is not None or GlobalRandomStream.installed is not self:
+                self.install(seed)
+            yield
 
     def close(self) -> None:
-        self._closed, stream = True, self
-        if GlobalRandomStream.installed is self:
-            while stream._closed:
-                stream = stream._parent
-            stream.install()
+        with GLOBAL_RANDOM_LOCK:
+            self._open_streams[:] = [stream for stream in self._open_streams if stream is not self]
+            if GlobalRandomStream.installed is self:
+                (self._open_streams or [_CALLER_STREAM])[-1].install()
 
 
-GlobalRandomStream.installed = GlobalRandomStream(is_root=True)
+GlobalRandomStream.installed = _CALLER_STREAM = GlobalRandomStream()
 
 
 @contextmanager
 def isolate_global_generators(seed: int) -> Iterator[None]:
-    caller_state = get_global_state()
-    seed_global_generators(seed)
-    try:
+    with closing(GlobalRandomStream()) as stream, stream.use(seed):
         yield
-    finally:
-        set_global_state(caller_state)

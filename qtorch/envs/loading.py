@@ -1,71 +1,70 @@
 """Loading an environment: create an instance, inspect it, and select the tensor or the Gymnasium backend."""
 
 import gc
-import re
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec as Registration
-from gymnasium.envs.toy_text.frozen_lake import generate_random_map
+import torch
 
-from qtorch.config.parsing import read_text
 from qtorch.config.schema import Settings
-from qtorch.envs import sources
 from qtorch.envs.encoded_env import EnvConstructor
 from qtorch.envs.fingerprint import compute_fingerprint
 from qtorch.envs.finite_dynamics import create_finite_spec
 from qtorch.envs.global_random import isolate_global_generators
-from qtorch.envs.gymnasium_env import GymnasiumBuilder
+from qtorch.envs.gymnasium_env import GymnasiumVectorEnv
 from qtorch.envs.recognition import create_tensor_spec, get_family
-from qtorch.envs.wrappers import Adapters, create_wrapped_env, get_time_limit
+from qtorch.envs.sources import Source, resolve_source
+from qtorch.envs.user_code import get_signature
+from qtorch.envs.wrappers import create_wrapped_env, get_time_limit, parse_wrappers
 from qtorch.errors import UsageError
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.spaces import Actions, Observations
-from qtorch.types import EnvSpec
+from qtorch.types import EnvRequest, EnvSpec
 
-
-@dataclass(frozen=True)
-class _Source:
-    """The `env` setting, resolved."""
-
-    name: str
-    factory: sources.EnvFactory
-    content: Any  # what identifies it, besides the arguments
-    arguments: dict[str, Any]
-    is_built_in: bool = False  # an exception in its constructor is then a bad argument, not a bug to trace
-    registration: Registration | None = None
-    map: str | None = None
+_ROLLOUT_STEPS = 16
 
 
 def load_env(overrides: Mapping[str, Any]) -> EnvSpec:
     """From `env`, `env_args`, `map`, `seed`, `wrappers`, `observation_keys` and `reset_options`."""
-    env, adapters = overrides.get("env", Settings.env), Adapters.from_settings(overrides)
+    env, wrappers = overrides.get("env", Settings.env), parse_wrappers(overrides)
     if isinstance(env, FiniteMDP | gymnasium.Env) and overrides.get("env_args"):
         raise UsageError("env_args cannot be passed to an environment that is already built")
     if isinstance(env, FiniteMDP):
-        if adapters:
+        if wrappers:
             raise UsageError("wrappers, observation_keys and reset_options do not apply to a FiniteMDP")
-        return create_finite_spec(env, name="<FiniteMDP>", fingerprint=compute_fingerprint(env))
+        return create_finite_spec(env, name="<FiniteMDP>", fingerprint=f"{compute_fingerprint(env)}:")
 
     with isolate_global_generators(0):
-        source = _resolve_source(overrides)
-        # Before any instance exists, because creating one can change the values that the code refers to.
-        fingerprint = compute_fingerprint(source.content, source.arguments, *vars(adapters).values())
-        env_spec = _inspect_env(source, adapters)
+        source = resolve_source(overrides)
+    code_digest = compute_fingerprint(source.content, source.arguments, wrappers)
+    env_spec, instance = _inspect_env(source, wrappers)
+    behavior_digest = env_spec.fingerprint
     if env_spec.mdp is not None and not source.is_built_in:  # a factory may read its map from a file
-        fingerprint = compute_fingerprint(fingerprint, env_spec.mdp)
-    keeps_returns = not adapters.wrappers and not adapters.reset_options
+        behavior_digest = compute_fingerprint(env_spec.mdp)
+    elif behavior_digest:
+        _release_instance(instance)
+        second_spec, second_instance = _inspect_env(source, wrappers)
+        if instance() is not None and instance() is second_instance():
+            raise UsageError(
+                f"{source.name} is one instance; pass a class or function that makes a new one each time"
+            )
+        _release_instance(second_instance)
+        if second_spec.fingerprint != behavior_digest:  # the seed does not determine the steps
+            behavior_digest = ""
+    keeps_returns = not overrides.get("wrappers") and not overrides.get("reset_options")
     keeps_returns &= overrides.get("max_episode_steps") in (None, env_spec.time_limit)
-    threshold = _get_reward_threshold(source) if keeps_returns else None
     return replace(
-        env_spec, arguments=source.arguments, map=source.map, threshold=threshold, fingerprint=fingerprint
+        env_spec,
+        arguments=source.arguments,
+        map=source.map,
+        threshold=source.threshold if keeps_returns else None,
+        fingerprint=f"{code_digest}:{behavior_digest}",
     )
 
 
@@ -75,86 +74,29 @@ def create_renderable_env(settings: Mapping[str, Any]) -> gymnasium.Env | None:
         return None
     arguments = dict(settings.get("env_args") or {}) | {"render_mode": "rgb_array"}
     try:
-        env = _resolve_source({**settings, "env_args": arguments}).factory()
+        env = resolve_source({**settings, "env_args": arguments}).factory()
     except (UsageError, TypeError):  # a factory function need not take render_mode
-        env = _resolve_source(settings).factory()
-        if "rgb_array" in env.metadata.get("render_modes", ()):
-            env.unwrapped.render_mode = "rgb_array"
+        env = resolve_source(settings).factory()
+        env.unwrapped.render_mode = "rgb_array"
     if env.render_mode != "rgb_array" or "rgb_array" not in env.metadata.get("render_modes", ()):
         env.close()
         return None
-    return create_wrapped_env(
-        lambda: env, Adapters.from_settings(settings), settings.get("max_episode_steps")
-    )
+    return create_wrapped_env(lambda: env, parse_wrappers(settings), settings.get("max_episode_steps"))
 
 
-def _resolve_source(overrides: Mapping[str, Any]) -> _Source:
-    env, arguments = overrides.get("env", Settings.env), dict(overrides.get("env_args") or {})
-    if isinstance(env, gymnasium.Env):
-        return _Source(f"<{type(env.unwrapped).__name__}>", lambda: env, type(env.unwrapped), arguments)
-    if callable(env):
-        name = f"<{getattr(env, '__name__', 'factory').strip('<>')}>"
-        return _Source(name, sources.create_factory(env, arguments), env, arguments)
-    if not isinstance(env, str) or env.startswith("<"):
-        raise UsageError(f"env={env} cannot be loaded by name; pass the environment's factory as env=")
-
-    if overrides.get("map") or sources.is_map_file(env):
-        if env.endswith(".py"):
-            raise UsageError(f"name the class too, as in --env {env}:MyEnv")
-        if not overrides.get("map") and _is_log_file(Path(env).expanduser()):
-            raise UsageError(f"{env} looks like a log, not a map; learn from it with --data {env}")
-        text = overrides.get("map") or read_text(Path(env).expanduser(), "map")
-        factory = sources.create_factory(sources.GRID_ID, arguments | {"map": text, "name": env})
-        return _Source(Path(env).name, factory, text, arguments, is_built_in=True, map=text)
-    if sources.is_class_name(env):
-        return _Source(env, sources.create_factory(env, arguments), sources.load_creator(env), arguments)
-
-    registration = sources.find_registration(env)
-    if registration.name.startswith("FrozenLake") and arguments.get("map_name", "") is None:
-        del arguments["map_name"]  # generated once, from the seed, and stored with the run
-        arguments.setdefault("desc", generate_random_map(seed=overrides.get("seed", Settings.seed)))
-    is_built_in = str(registration.entry_point).startswith(("gymnasium.", "qtorch."))
-    content = registration.id, registration.kwargs if is_built_in else sources.load_creator(env)
-    name = env if ":" in env or env == "grid" else registration.id
-    return _Source(
-        name, sources.create_factory(env, arguments), content, arguments, is_built_in, registration
-    )
+def _release_instance(instance: weakref.ref) -> None:
+    if instance() is not None:  # it can take hundreds of megabytes
+        gc.collect()
 
 
-def _is_log_file(path: Path) -> bool:
-    """A map can be a CSV file too, but has no header with a word in lower case, nor a column named action."""
-    if path.suffix.lower() not in (".csv", ".tsv", ".parquet", ".gz") or not path.is_file():
-        return False
-    with suppress(OSError), path.open("rb") as file:
-        return (
-            re.search(rb"\A(PAR1|\x1f\x8b|.*[a-z]{3}.*[,;\t].*[a-z]{3})|(?i:action|reward)", file.read(4096))
-            is not None
-        )
-    return False
-
-
-def _get_reward_threshold(source: _Source) -> float | None:
-    """The registered threshold holds only for the registered arguments."""
-    if source.registration is None or source.registration.reward_threshold is None:
-        return None
-    parameters = sources.get_signature(sources.load_creator(source.registration.id)).parameters
-    is_unchanged = all(
-        name == "render_mode" or (name in parameters and repr(value) == repr(parameters[name].default))
-        for name, value in source.arguments.items()
-    )
-    return source.registration.reward_threshold if is_unchanged else None
-
-
-def _create_instance(source: _Source) -> gymnasium.Env:
+def _create_instance(source: Source) -> Any:
     try:
         with np.errstate(invalid="ignore"):  # a lake with no start is reported later
             env = source.factory()
-    except UsageError:
-        raise
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         raise UsageError(f"{source.name} needs a package that is not installed: {error}") from None
     except Exception as error:
-        if not source.is_built_in:
+        if isinstance(error, UsageError) or not source.is_built_in:
             raise
         cause = str(error).partition(" was raised from")[0]
         raise UsageError(f"{source.name} refused its --env-arg: {type(error).__name__}: {cause}") from None
@@ -166,9 +108,10 @@ def _create_instance(source: _Source) -> gymnasium.Env:
     return env
 
 
-def _inspect_env(source: _Source, adapters: Adapters) -> EnvSpec:
-    """Create at most two instances, one at a time, and release them: one can take hundreds of megabytes."""
-    env = adapters.apply(_create_instance(source))
+@isolate_global_generators(0)
+def _inspect_env(source: Source, wrappers: list[Callable]) -> tuple[EnvSpec, weakref.ref]:
+    """Return the spec, with a rollout's digest as its fingerprint, and a reference to the closed instance."""
+    env = create_wrapped_env(partial(_create_instance, source), wrappers, None)
     actions, observations = Actions.of(env.action_space), Observations.of(env.observation_space)
     fields: dict[str, Any] = {
         "name": source.name,
@@ -179,33 +122,21 @@ def _inspect_env(source: _Source, adapters: Adapters) -> EnvSpec:
         "render_modes": tuple(env.metadata.get("render_modes", ())),
         "time_limit": get_time_limit(env),
     }
-    if env_spec := create_tensor_spec(env, fields):
-        return env_spec
-
-    has_masks = _check_interface(env, source.name, actions)
-    first_instance = weakref.ref(env.unwrapped)
-    env.close()
-    del env
-    if first_instance() is not None:
-        gc.collect()
-    # Only an instance that is still referenced can be returned by the factory again.
-    if first_instance() is not None:
-        second = source.factory()
-        if second.unwrapped is first_instance():
-            raise UsageError(
-                f"{source.name} is one instance; pass its class, or a function that returns "
-                "a new one each time"
-            )
-        second.close()
-    factory = partial(create_wrapped_env, source.factory, adapters)
-    build = GymnasiumBuilder(EnvConstructor(factory, observations, actions, has_masks))
-    return EnvSpec(build=build, uses_gymnasium=True, **fields)
+    if not (env_spec := create_tensor_spec(env, fields)):
+        factory = partial(create_wrapped_env, source.factory, wrappers)
+        constructor = EnvConstructor(
+            factory, observations, actions, _check_interface(env, source.name, actions)
+        )
+        digest = _hash_rollout(GymnasiumVectorEnv, replace(constructor, factory=lambda _: env))
+        build = partial(GymnasiumVectorEnv, constructor)
+        env_spec = EnvSpec(build=build, uses_gymnasium=True, fingerprint=digest, **fields)
+    return env_spec, weakref.ref(env.unwrapped)
 
 
 def _check_interface(env: gymnasium.Env, name: str, actions: Actions) -> bool:
     """Check that `env` has Gymnasium's interface and not Gym's. Return whether it gives action masks."""
     try:
-        sources.get_signature(env.unwrapped.reset).bind(seed=0, options=None)
+        get_signature(env.unwrapped.reset).bind(seed=0, options=None)
     except TypeError:
         raise UsageError(f"{name}: write reset(self, *, seed=None, options=None), as in Gymnasium") from None
     result = env.reset(seed=0)
@@ -218,3 +149,18 @@ def _check_interface(env: gymnasium.Env, name: str, actions: Actions) -> bool:
         if not (isinstance(step, tuple) and len(step) == 5 and isinstance(step[4], dict)):
             raise UsageError(f"{name}: step() must return (observation, reward, terminated, truncated, info)")
     return has_masks
+
+
+def _hash_rollout(env_class: Any, constructor: EnvConstructor) -> str:
+    """Hash a few seeded steps, which show a change that the code does not, as in a data file."""
+    values, generator = [], np.random.default_rng(0)
+    env = env_class(constructor, EnvRequest(1, 1, None, 0, torch.device("cpu")))
+    with closing(env), suppress(Exception):  # training reports a fault, and saves its progress
+        buffers = env.buffers
+        for _ in range(_ROLLOUT_STEPS):
+            allowed = np.ones(constructor.actions.size) if buffers.masks is None else buffers.masks[0]
+            buffers.action.fill_(generator.choice(np.flatnonzero(allowed)))
+            env.step_on_host()
+            # bfloat16 drops the last bits, which may differ between machines.
+            values += [buffers.next_observation.bfloat16(), buffers.reward.bfloat16(), buffers.done.clone()]
+    return compute_fingerprint(values)

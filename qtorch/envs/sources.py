@@ -1,12 +1,9 @@
-"""What `--env` and `--wrapper` can name, as functions that can be sent to a worker process."""
+"""Resolving what `--env` can name to a function that creates the environment."""
 
-import importlib
-import importlib.util
-import inspect
 import re
-import sys
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,40 +11,40 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
-from qtorch.config.parsing import require_known
+from qtorch.config.parsing import read_text, require_known
+from qtorch.config.schema import Settings
+from qtorch.envs.user_code import (
+    BUILT_IN_PACKAGES,
+    get_signature,
+    import_module,
+    import_object,
+    is_class_file,
+)
 from qtorch.errors import UsageError, suggest_name
 
-GRID_ID = "qtorch/Grid-v0"
-EnvFactory = Callable[[], gymnasium.Env]
-
-# From Python 3.14, annotations are evaluated on demand, and may name imports that only type checkers see.
-_SIGNATURE_OPTIONS: dict[str, Any] = {}
-if sys.version_info >= (3, 14):
-    from annotationlib import Format
-
-    _SIGNATURE_OPTIONS["annotation_format"] = Format.FORWARDREF
+_GRID_ID = "qtorch/Grid-v0"
+# A map can be a CSV file too, but has no header with a word in lower case, nor a column named action.
+_LOG_HEADER = re.compile(rb"\A(PAR1|\x1f\x8b|.*[a-z]{3}.*[,;\t].*[a-z]{3})|(?i:action|reward)")
 
 
-def get_signature(function: Callable) -> inspect.Signature:
-    return inspect.signature(function, **_SIGNATURE_OPTIONS)
+@dataclass(frozen=True)
+class Source:
+    """The `env` setting, resolved."""
+
+    name: str
+    factory: Callable[..., Any]  # it takes no arguments
+    content: Any  # what identifies it, besides `arguments`
+    arguments: dict[str, Any]
+    is_built_in: bool = False  # an exception in its constructor is then a bad argument, not a bug to trace
+    threshold: float | None = None
+    map: str | None = None
 
 
 def refers_to_code(env: str) -> bool:
     """Return whether loading `env` would import a module, or needs an object that only the caller has."""
     return env.startswith("<") or (":" in env and not is_map_file(env))
-
-
-def is_class_file(env: str) -> bool:
-    return env.rpartition(":")[0].endswith(".py")
-
-
-def is_class_name(env: str) -> bool:
-    """Return whether `env` is `file.py:Name` or `module:Name`, and not an id."""
-    module, _, name = env.rpartition(":")
-    if not module or is_class_file(env):
-        return bool(module)
-    return callable(getattr(_import_module(module, "--env"), name, None)) and name not in gymnasium.registry
 
 
 def is_map_file(env: str) -> bool:
@@ -56,134 +53,99 @@ def is_map_file(env: str) -> bool:
     return re.search(r"\.[A-Za-z]\w*$", env) is not None or Path(env).is_file()
 
 
-def _import_module(name: str, flag: str) -> Any:
+def resolve_source(overrides: Mapping[str, Any]) -> Source:
+    env, arguments = overrides.get("env", Settings.env), dict(overrides.get("env_args") or {})
+    if isinstance(env, gymnasium.Env):
+        return Source(f"<{type(env.unwrapped).__name__}>", lambda: env, type(env.unwrapped), arguments)
+    if callable(env):
+        return _resolve_creator(f"<{getattr(env, '__name__', 'factory').strip('<>')}>", env, arguments)
+    if not isinstance(env, str) or env.startswith("<"):
+        raise UsageError(f"env={env} cannot be loaded by name; pass the environment's factory as env=")
+    if overrides.get("map") or is_map_file(env):
+        text = overrides.get("map") or _read_map_file(env)
+        source = _resolve_id(_GRID_ID, arguments | {"map": text, "name": env}, overrides)
+        return replace(source, name=Path(env).name, content=text, arguments=arguments, map=text)
+    module_name, _, name = env.rpartition(":")
+    module = import_module(module_name, "--env") if module_name and not is_class_file(env) else None
+    if is_class_file(env) or (callable(getattr(module, name, None)) and name not in gymnasium.registry):
+        return _resolve_creator(env, import_object(env), arguments)
+    source = _resolve_id(name, arguments, overrides)
+    return replace(source, name=env) if module or env == "grid" else source
+
+
+def _read_map_file(env: str) -> str:
+    path = Path(env).expanduser()
+    if path.suffix == ".py":
+        raise UsageError(f"name the class too, as in --env {env}:MyEnv")
+    with suppress(OSError), path.open("rb") as file:
+        if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".gz") and _LOG_HEADER.search(file.read(4096)):
+            raise UsageError(f"{env} looks like a log, not a map; learn from it with --data {env}")
+    return read_text(path, "map")
+
+
+def _resolve_creator(name: str, creator: Callable, arguments: dict[str, Any]) -> Source:
+    _check_arguments(creator, arguments)
+    return Source(name, partial(creator, **arguments), creator, arguments)
+
+
+def _resolve_id(name: str, arguments: dict[str, Any], overrides: Mapping[str, Any]) -> Source:
+    registration = _find_registration(name)
+    if registration.name.startswith("FrozenLake") and arguments.get("map_name", "") is None:
+        del arguments["map_name"]  # generated once, from the seed, and stored with the run
+        arguments.setdefault("desc", generate_random_map(seed=overrides.get("seed", Settings.seed)))
+    entry_point: Any = registration.entry_point
+    is_built_in = str(entry_point).startswith(BUILT_IN_PACKAGES)
     try:
-        return importlib.import_module(name)
-    except (ImportError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot import {name!r} for {flag}: {error}") from None
+        entry_point = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        raise UsageError(f"{registration.id} needs a package that is not installed: {error}") from None
+    creator = partial(entry_point, **registration.kwargs)
+    defaults = _check_arguments(creator, arguments) | {"render_mode": arguments.get("render_mode")}
+    has_defaults = all(key in defaults and repr(defaults[key]) == repr(arguments[key]) for key in arguments)
+    threshold = registration.reward_threshold if has_defaults else None
+    registration = replace(registration, entry_point=entry_point)
+    factory = partial(gymnasium.make, registration, disable_env_checker=True, **arguments)
+    return Source(registration.id, factory, (registration.id, creator), arguments, is_built_in, threshold)
 
 
-def find_registration(name: str) -> Registration:
-    """`name` is a Gymnasium id in any letter case, optionally after `module:`."""
-    module, _, name = name.rpartition(":")
-    if module:
-        _import_module(module, "--env")
-    ids = {known.lower(): known for known in gymnasium.registry} | {"grid": GRID_ID}
+def _find_registration(name: str) -> Registration:
+    """`name` is a Gymnasium id in any letter case."""
+    name = _GRID_ID if name.lower() == "grid" else name
     stem, _, version = name.lower().partition("-v")
-    versions = [spec for spec in gymnasium.registry.values() if spec.id.lower().partition("-v")[0] == stem]
-    available = [spec for spec in versions if not _is_removed(spec)]
-    if name.lower() in ids and not (_is_removed(gymnasium.registry[ids[name.lower()]]) and available):
-        return gymnasium.registry[ids[name.lower()]]
+    versions = [each for each in gymnasium.registry.values() if each.id.lower().partition("-v")[0] == stem]
+    # Gymnasium keeps a removed id registered, with an entry point that raises ImportError.
+    available = [each for each in versions if "_raise_" not in getattr(each.entry_point, "__name__", "")]
+    for registration in available or versions:
+        if registration.id.lower() == name.lower():
+            return registration
     if versions:
-        newest = max(available or versions, key=lambda spec: spec.version or 0)
+        newest = max(available or versions, key=lambda each: each.version or 0)
         is_older = version.isdigit() and int(version) < (newest.version or 0)
         problem = "was removed from Gymnasium" if is_older else "is not a registered version"
         raise UsageError(f"--env {name} {problem}; use --env {newest.id}")
-    hint = suggest_name(name, ids.values())
-    if not hint.startswith("did"):
-        hint = "give a Gymnasium id, grid, a map file or file.py:Class"
+    hint = suggest_name(name, gymnasium.registry)
+    hint = hint if hint.startswith("did") else "give a Gymnasium id, grid, a map file or file.py:Class"
     raise UsageError(f"unknown environment {name!r}; {hint}")
 
 
-def _is_removed(registration: Registration) -> bool:
-    """Gymnasium keeps a removed id registered, with an entry point that raises ImportError."""
-    return getattr(registration.entry_point, "__name__", "").startswith("_raise_")
-
-
-def import_object(name: str, flag: str = "--env") -> Any:
-    """Import `file.py:Name` or `module:Name`. A file can import the modules beside it, as a script can."""
-    location, _, attribute = name.rpartition(":")
-    if not location:
-        raise UsageError(f"{flag} needs module:Name or file.py:Name, not {name!r}")
-    module = _import_file(location, flag) if is_class_file(name) else _import_module(location, flag)
-    if not callable(getattr(module, attribute, None)):
-        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise UsageError(f"{location} has no class {attribute!r}; {suggest_name(attribute, known)}")
-    return getattr(module, attribute)
-
-
-def _import_file(file: str, flag: str) -> Any:
-    path = Path(file).expanduser().resolve()
-    if not path.is_file():
-        raise UsageError(f"there is no file {file} for {flag}")
-    spec = importlib.util.spec_from_file_location(f"_environment_{path.stem}", path)
-    assert spec is not None
-    module, source = sys.modules.get(spec.name), path.read_bytes()
-    if module is None or vars(module).get("__loaded_from__") != (path, source):
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        # Python's bytecode cache would miss an edit that keeps the size within the same second.
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-        vars(module)["__loaded_from__"] = (path, source)
-    return module
-
-
-class ImportedCallable:
-    """Pickles as its name, because a worker process cannot import a file's module by the module's name."""
-
-    def __init__(self, name: str, flag: str) -> None:
-        self.function, self.flag = import_object(name, flag), flag
-        location, _, attribute = name.rpartition(":")
-        self.name = f"{Path(location).expanduser().resolve()}:{attribute}" if is_class_file(name) else name
-
-    def __call__(self, *positional: Any, **arguments: Any) -> Any:
-        return self.function(*positional, **arguments)
-
-    def __reduce__(self) -> tuple:
-        return ImportedCallable, (self.name, self.flag)
-
-
-def load_creator(source: Any) -> Callable[..., gymnasium.Env]:
-    """Return the class or function behind a callable, a class name, or an id with its registered kwargs."""
-    if callable(source):
-        return source
-    if is_class_name(source):
-        return import_object(source)
-    registration = find_registration(source)
-    return partial(_load_entry_point(registration), **registration.kwargs)
-
-
-def _load_entry_point(registration: Registration) -> Any:
-    entry_point: Any = registration.entry_point
-    try:
-        return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        raise UsageError(f"{registration.id} needs a package that is not installed: {error}") from None
-
-
-def create_factory(source: Any, arguments: dict[str, Any]) -> EnvFactory:
-    """Check `arguments`, and return a function that makes the environment with its own time limit."""
-    check_arguments(load_creator(source), arguments)
-    if callable(source):
-        return partial(source, **arguments)
-    if is_class_name(source):
-        return partial(ImportedCallable(source, "--env"), **arguments)
-    # A worker process gets the registration itself, because its registry lacks ids added at run time.
-    registration = find_registration(source)
-    registration = replace(registration, entry_point=_load_entry_point(registration))
-    return partial(gymnasium.make, registration, disable_env_checker=True, **arguments)
-
-
-def check_arguments(creator: Callable, arguments: dict[str, Any]) -> None:
+def _check_arguments(creator: Callable, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the default of each parameter."""
     try:
         signature = get_signature(creator)
     except (TypeError, ValueError):
-        return  # a creator with no signature validates its own arguments
-    parameters = signature.parameters
-    accepts_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        return {}  # a creator with no signature validates its own arguments
+    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+    accepts_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     for name, value in arguments.items():
-        if name == "max_episode_steps" and name not in parameters:
+        if name == "max_episode_steps" and name not in defaults:
             raise UsageError("the time limit is not an --env-arg; use --max-episode-steps")
         if not accepts_any:
-            require_known(name, parameters, "--env-arg")
-        default = parameters[name].default if name in parameters else None
-        # Any non-empty string would count as True.
-        if isinstance(default, bool) and isinstance(value, str):
-            raise UsageError(f"--env-arg {name} must be true or false, not {value!r}")
-        if isinstance(default, int | float) and isinstance(value, str):
-            raise UsageError(f"--env-arg {name} must be a number, not {value!r}")
+            require_known(name, defaults, "--env-arg")
+        if isinstance(defaults.get(name), int | float) and isinstance(value, str):
+            expected = "true or false" if isinstance(defaults[name], bool) else "a number"
+            raise UsageError(f"--env-arg {name} must be {expected}, not {value!r}")
     try:
         signature.bind(**arguments)
     except TypeError as error:
         raise UsageError(f"the environment is {error}; give it with --env-arg") from None
+    return defaults

@@ -4,7 +4,7 @@ import ast
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
 from qtorch.config.parsing import is_serializable, parse_literal, require_known
-from qtorch.envs.sources import EnvFactory, ImportedCallable, get_signature, is_class_file
+from qtorch.envs.user_code import get_signature, import_object, is_class_file
 from qtorch.errors import UsageError
 from qtorch.spaces.observations import get_subspaces
 
@@ -69,9 +69,8 @@ class SelectKeys(gymnasium.ObservationWrapper):
         super().__init__(env)
         space = env.observation_space
         if not (parts := get_subspaces(space)):
-            raise UsageError(
-                f"--observation-key needs a Dict or Tuple observation, not {type(space).__name__}"
-            )
+            kind = type(space).__name__
+            raise UsageError(f"--observation-key needs a Dict or Tuple observation, not {kind}")
         known = {str(key): key for key in parts}
         for key in keys:
             require_known(str(key), known, "--observation-key")
@@ -83,7 +82,7 @@ class SelectKeys(gymnasium.ObservationWrapper):
         return {key: observation[key] for key in self._keys}
 
 
-def _parse_wrapper(text: str) -> tuple[Callable, dict[str, Any]]:
+def _parse_wrapper(text: str) -> Callable:
     """`module:Class`, `file.py:Class`, or either with `(name=value, ...)`."""
     match = re.fullmatch(r"(.*?:\w+)(\(.*\))", text.strip(), re.DOTALL)
     name, argument_text = match.groups() if match else (text.strip(), "()")
@@ -94,55 +93,40 @@ def _parse_wrapper(text: str) -> tuple[Callable, dict[str, Any]]:
     if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
         raise UsageError(f"the arguments of --wrapper {text} must have the form (name=value, ...)")
     arguments = {str(keyword.arg): parse_literal(ast.unparse(keyword.value)) for keyword in call.keywords}
-    wrapper = ImportedCallable(name, "--wrapper")
+    wrapper = import_object(name, "--wrapper")
     try:
-        get_signature(wrapper.function).bind(None, **arguments)
+        get_signature(wrapper).bind(None, **arguments)
     except TypeError as error:
         raise UsageError(f"--wrapper {text}: {error}; pass arguments as '{name}(name=value)'") from None
-    return wrapper, arguments
+    wrapper = partial(wrapper, **arguments)
+    return wrapper if is_class_file(name) else partial(_apply_installed_wrapper, name, wrapper)
 
 
-@dataclass(frozen=True)
-class Adapters:
-    """What the settings add around an environment, from the inside out."""
-
-    reset_options: Mapping[str, Any] = field(default_factory=dict)
-    wrappers: Sequence[tuple[Callable, dict[str, Any]]] = ()
-    observation_keys: Sequence[str] = ()
-
-    @classmethod
-    def from_settings(cls, settings: Mapping[str, Any]) -> "Adapters":
-        for name, value in (settings.get("reset_options") or {}).items():
-            if not is_serializable(value):
-                raise UsageError(
-                    f"--reset-option {name} must be a number, text, or a list, tuple or dict of those, so "
-                    f"that the run can store it; pass a {type(value).__name__} from a wrapper's reset()"
-                )
-        wrappers = [
-            (wrapper, {}) if callable(wrapper) else _parse_wrapper(wrapper)
-            for wrapper in settings.get("wrappers") or ()
-        ]
-        return cls(settings.get("reset_options") or {}, wrappers, settings.get("observation_keys") or ())
-
-    def __bool__(self) -> bool:
-        return bool(self.reset_options or self.wrappers or self.observation_keys)
-
-    def apply(self, env: gymnasium.Env) -> gymnasium.Env:
-        if self.reset_options:
-            env = ResetOptions(env, self.reset_options)
-        for wrapper, arguments in self.wrappers:
-            try:
-                env = wrapper(env, **arguments)
-            except (AssertionError, TypeError, ValueError, gymnasium.error.Error) as error:
-                if not isinstance(wrapper, ImportedCallable) or is_class_file(wrapper.name):
-                    raise  # the user's own code needs its traceback
-                raise UsageError(
-                    f"--wrapper {wrapper.name} failed: {type(error).__name__}: {error}"
-                ) from None
-            if not isinstance(env, gymnasium.Env):
-                raise UsageError(f"--wrapper returned a {type(env).__name__}, which is not a gymnasium.Env")
-        return SelectKeys(env, self.observation_keys) if self.observation_keys else env
+def _apply_installed_wrapper(name: str, wrapper: Callable, env: gymnasium.Env) -> gymnasium.Env:
+    """An exception is a bad argument here, whereas the user's own code needs its traceback."""
+    try:
+        return wrapper(env)
+    except (AssertionError, TypeError, ValueError, gymnasium.error.Error) as error:
+        raise UsageError(f"--wrapper {name} failed: {type(error).__name__}: {error}") from None
 
 
-def create_wrapped_env(factory: EnvFactory, adapters: Adapters, time_limit: int | None) -> gymnasium.Env:
-    return set_time_limit(adapters.apply(factory()), time_limit)
+def parse_wrappers(settings: Mapping[str, Any]) -> list[Callable]:
+    """Return what the settings add around an environment, from the inside out."""
+    options, keys = settings.get("reset_options") or {}, settings.get("observation_keys")
+    for name, value in options.items():
+        if not is_serializable(value):
+            raise UsageError(
+                f"--reset-option {name} must be a number, text, or a list, tuple or dict of those, so "
+                f"that the run can store it; pass a {type(value).__name__} from a wrapper's reset()"
+            )
+    wrappers: list[Callable] = [partial(ResetOptions, options=options)] if options else []
+    wrappers += [each if callable(each) else _parse_wrapper(each) for each in settings.get("wrappers") or ()]
+    return [*wrappers, partial(SelectKeys, keys=keys)] if keys else wrappers
+
+
+def create_wrapped_env(factory: Callable, wrappers: list[Callable], time_limit: int | None) -> gymnasium.Env:
+    env = factory()
+    for wrapper in wrappers:
+        if not isinstance(env := wrapper(env), gymnasium.Env):
+            raise UsageError(f"--wrapper returned a {type(env).__name__}, which is not a gymnasium.Env")
+    return set_time_limit(env, time_limit)

@@ -1,4 +1,4 @@
-"""Parsing of `--vary`: the settings and environment arguments that a sweep varies, and their values."""
+"""Parsing of `--vary`: the settings and constructor arguments that a sweep varies, and their values."""
 
 import math
 import re
@@ -7,13 +7,13 @@ from difflib import get_close_matches
 from typing import Any
 
 from qtorch.config import limits
-from qtorch.config.parsing import parse_literal
+from qtorch.config.parsing import parse_list, parse_literal
 from qtorch.config.schema import FIELDS, normalize_name, parse_settings
 from qtorch.errors import UsageError, require_at_most
 
-Axes = dict[str, list[Any]]  # keyed by a setting's name, or by env.KEY for an environment argument
+Axes = dict[str, list[Any]]  # keyed by a setting's name, or by env.KEY or agent.KEY for an argument
 VaryArgument = Mapping[str, Iterable[Any] | str] | Sequence[str] | str
-ENV_PREFIX = "env."
+ARGUMENT_SETTINGS = {"env": "env_args", "agent": "agent_args"}  # by the prefix of an axis
 
 
 def format_value(value: Any) -> str:
@@ -44,9 +44,9 @@ def _split_values(text: str) -> list[str]:
 def _split_flag(text: str) -> tuple[str, str]:
     """Split KEY=VALUES at the first equals sign. `env-arg=KEY=VALUES` means `env.KEY=VALUES`."""
     key, _, values = text.partition("=")
-    if normalize_name(key) == "env_args":
+    if (name := normalize_name(key)) in ARGUMENT_SETTINGS.values():
         argument, _, values = values.partition("=")
-        key = ENV_PREFIX + argument
+        key = f"{name.removesuffix('_args')}.{argument}"
     return key, values
 
 
@@ -69,24 +69,17 @@ def _parse_axis(key: str, values: Any) -> tuple[str, list[Any]]:
             values = list(map(_parse_group, values))
         return name, [parse_settings({name: value}).get(name) for value in values]
     if "." not in key and (matches := get_close_matches(name, FIELDS, n=1, cutoff=0.8)):
-        raise UsageError(
-            f"--vary {key} is not a setting; did you mean {matches[0]}, or the argument {ENV_PREFIX}{key}?"
-        )
-    name = ENV_PREFIX + key.strip().rpartition(".")[2].replace("-", "_")
+        raise UsageError(f"--vary {key} is not a setting; did you mean {matches[0]}, or env.{key}?")
+    prefix, _, argument = key.strip().replace("-", "_").rpartition(".")
+    name = f"{'agent' if prefix.startswith('agent') else 'env'}.{argument}"
     return name, [parse_literal(value) if is_text else value for value in values]
 
 
 def parse_axes(vary: VaryArgument) -> Axes:
     """Parse {"alpha": [0.1, 0.5]}, or flag values such as "alpha=0.1,0.5"."""
-    pairs: Iterable[tuple[str, Any]]
-    if isinstance(vary, Mapping):
-        pairs = vary.items()
-    elif isinstance(vary, str):
-        pairs = [_split_flag(vary)]
-    elif isinstance(vary, Sequence):
-        pairs = [_split_flag(str(text)) for text in vary]
-    else:
+    if not isinstance(vary, Mapping | Sequence):
         raise UsageError(f'vary must be a mapping such as {{"alpha": [0.1, 0.5]}}, not {vary!r}')
+    pairs = vary.items() if isinstance(vary, Mapping) else [_split_flag(str(x)) for x in parse_list(vary)]
     axes: Axes = {}
     for pair in pairs:
         name, values = _parse_axis(*pair)
@@ -95,8 +88,6 @@ def parse_axes(vary: VaryArgument) -> Axes:
         axes[name] = values
     if not axes:
         raise UsageError("a sweep needs --vary KEY=A,B,C, such as --vary alpha=0.1,0.5")
-    configuration_count = math.prod(map(len, axes.values()))
-    require_at_most(
-        "the number of configurations", configuration_count, limits.SWEEP_CONFIGURATIONS, "vary fewer values"
-    )
+    count = math.prod(map(len, axes.values()))
+    require_at_most("the number of configurations", count, limits.SWEEP_CONFIGURATIONS, "vary fewer values")
     return axes

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from qtorch.agents.registry import applies_to_agent
+from qtorch.agents.tabular.rules import BUILT_IN_RULES, RULES, Rule
 from qtorch.config import limits
-from qtorch.config.schema import FIELDS, PER_LEARNER, Settings, apply_overrides
+from qtorch.config.schema import FIELDS, PER_LEARNER, Overrides, Settings, apply_overrides
 from qtorch.envs.loading import load_env
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.random import derive_seed
-from qtorch.sweeps.axes import ENV_PREFIX, Axes, format_assignments
+from qtorch.sweeps.axes import ARGUMENT_SETTINGS, Axes, format_assignments
 from qtorch.training.plan import Plan, create_plan
 from qtorch.types import EnvSpec
 
@@ -41,14 +42,16 @@ class Configuration:
 
 
 @dataclass(frozen=True)
-class Shard:
-    """Some or all of one configuration's learners; `settings.seeds` is their count."""
+class Job:
+    """Shards that train together on the learner axis. A shard is some or all of a configuration's seeds."""
 
-    configuration_index: int
-    settings: Settings
+    plan: Plan
+    shards: dict[int, Settings]  # by the configuration's index
 
 
-Job = list[Shard]  # shards that train together, concatenated on the learner axis
+def get_custom_rules(plan: Plan) -> dict[str, Rule]:
+    """Return the registered rule that `plan` uses, if any."""
+    return {name: RULES[name] for name in RULES.keys() - BUILT_IN_RULES if name == plan.settings.rule}
 
 
 def format_error(error: BaseException) -> str:
@@ -56,36 +59,31 @@ def format_error(error: BaseException) -> str:
     return message if isinstance(error, UsageError) else f"{type(error).__name__}: {message}"
 
 
-def _merge_overrides(base: Mapping[str, Any], varied: Mapping[str, Any]) -> dict[str, Any]:
+def _merge_overrides(base: Overrides, varied: Overrides, agents: Sequence[Any]) -> tuple[dict, dict]:
+    """Return the overrides and the varied values, without those that only the other `agents` use."""
     changes = {name: value for name, value in varied.items() if name in FIELDS and value is not None}
-    if arguments := {name.removeprefix(ENV_PREFIX): varied[name] for name in varied if name not in FIELDS}:
-        changes["env_args"] = arguments
+    settings = {name: ARGUMENT_SETTINGS.get(name.rpartition(".")[0], name) for name in varied}
+    for name in varied:
+        if name not in FIELDS:
+            changes.setdefault(settings[name], {})[name.partition(".")[2]] = varied[name]
     if "alpha_end" in base:  # a varied alpha would otherwise remove it
         changes.setdefault("alpha_end", base["alpha_end"])
-    return apply_overrides(base, changes)
+    overrides = apply_overrides(base, changes)
+    for name in list(overrides):
+        if any(applies_to_agent(name, x) for x in agents) and not applies_to_agent(name, overrides["agent"]):
+            del overrides[name]
+    return overrides, {name: varied[name] if settings[name] in overrides else None for name in varied}
 
 
-def _find_unused_settings(overrides: Mapping[str, Any], agents: Sequence[Any]) -> set[str]:
-    """Return the settings that apply to one of the compared agents, but not to this configuration's."""
-    return {
-        name
-        for name in overrides
-        if any(applies_to_agent(name, agent) for agent in agents)
-        and not applies_to_agent(name, overrides["agent"])
-    }
-
-
-def create_configurations(base: Mapping[str, Any], axes: Axes) -> list[Configuration]:
+def create_configurations(base: Overrides, axes: Axes) -> list[Configuration]:
     """Plan every combination. An invalid one is kept with its failure reason, unless all are invalid."""
     env_specs: dict[str, EnvSpec] = {}
     configurations: dict[str, Configuration] = {}
     errors = []
     for values in itertools.product(*axes.values()):
-        varied = dict(zip(axes, values, strict=True))
-        overrides = _merge_overrides(base, varied)
-        unused = _find_unused_settings(overrides, axes.get("agent", ()))
-        overrides = {name: value for name, value in overrides.items() if name not in unused}
-        varied |= dict.fromkeys(unused & varied.keys())
+        overrides, varied = _merge_overrides(
+            base, dict(zip(axes, values, strict=True)), axes.get("agent", ())
+        )
         if (key := repr(varied)) in configurations:  # it differs only in unused settings
             continue
         env_key = repr([overrides.get(name) for name in _ENV_SETTINGS])
@@ -115,18 +113,14 @@ def _get_job_capacity(plan: Plan, learner_count: int) -> int:
     return max(1, min(capacity, min(max(env_count, _MIN_GYMNASIUM_ENVS), max_env_count) // settings.num_envs))
 
 
-def _group_configurations(configurations: Sequence[Configuration]) -> list[list[tuple[int, Plan]]]:
+def _group_configurations(configurations: Sequence[Configuration]) -> list[dict[int, Plan]]:
     """Group the valid configurations that differ only in per-learner hyperparameters."""
-    groups: dict[str, list[tuple[int, Plan]]] = {}
+    groups: dict[str, dict[int, Plan]] = {}
     for index, configuration in enumerate(configurations):
         if plan := configuration.plan:
             shared = {name: value for name, value in vars(plan.settings).items() if name not in PER_LEARNER}
-            objects = [configuration.overrides.get(name) for name in plan.code]
-            has_decay = plan.settings.epsilon_decay is not None
-            key = repr(
-                [shared, [callable(each) and id(each) for each in objects], has_decay, id(plan.env_spec)]
-            )
-            groups.setdefault(key, []).append((index, plan))
+            objects = [id(each) for each in (plan.env_spec, *plan.code.values())]
+            groups.setdefault(repr([shared, objects, plan.settings.epsilon_decay is None]), {})[index] = plan
     return list(groups.values())
 
 
@@ -134,19 +128,17 @@ def partition_jobs(configurations: Sequence[Configuration]) -> list[Job]:
     """Divide each group's learners into the fewest jobs of equal size."""
     jobs: list[Job] = []
     for group in _group_configurations(configurations):
-        learner_count = sum(plan.settings.seeds for _, plan in group)
-        job_size = math.ceil(
-            learner_count / math.ceil(learner_count / _get_job_capacity(group[0][1], learner_count))
-        )
+        learner_count = sum(plan.settings.seeds for plan in group.values())
+        job_count = math.ceil(learner_count / _get_job_capacity(group[min(group)], learner_count))
         free_count = 0
-        for index, plan in group:
+        for index, plan in group.items():
             remaining_count = plan.settings.seeds
             while remaining_count:
                 if not free_count:
-                    jobs.append([])
-                    free_count = job_size
+                    jobs.append(Job(plan, {}))
+                    free_count = math.ceil(learner_count / job_count)
                 count = min(remaining_count, free_count)
                 seed = derive_seed(plan.settings.seed, len(jobs))
-                jobs[-1].append(Shard(index, replace(plan.settings, seeds=count, seed=seed)))
+                jobs[-1].shards[index] = replace(plan.settings, seeds=count, seed=seed)
                 remaining_count, free_count = remaining_count - count, free_count - count
     return jobs

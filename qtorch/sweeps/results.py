@@ -1,6 +1,6 @@
 """A sweep's results: statistics for each configuration, and their ranking."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 
 from qtorch.reporting.console import format_table
 from qtorch.reporting.history import CountedPoint
-from qtorch.sweeps.axes import ENV_PREFIX, Axes, format_value
+from qtorch.sweeps.axes import Axes, format_value
 from qtorch.sweeps.grid import Configuration
 from qtorch.sweeps.jobs import COLUMNS, ShardResult
 from qtorch.sweeps.statistics import compute_bootstrap_interval, compute_interquartile_mean
@@ -94,10 +94,6 @@ def rank_outcomes(outcomes: Iterable[Outcome]) -> list[Outcome]:
     return sorted(keys, key=keys.__getitem__)
 
 
-def format_status(failure_reason: str) -> str:
-    return f"failed: {failure_reason}" if failure_reason else "ok"
-
-
 def _format_number(value: float) -> str:
     return "-" if np.isnan(value) else f"{value:.4g}"
 
@@ -113,22 +109,21 @@ class Sweep:
     def axis_columns(self) -> list[str]:
         """The axes' names in CSV files: env.KEY is shortened to KEY unless another column has that name."""
         reserved = {*self.axes, *COLUMNS, "learner", "status", *CURVE_COLUMNS}
-        short_names = {name: name.removeprefix(ENV_PREFIX) for name in self.axes}
+        short_names = {name: name.removeprefix("env.") for name in self.axes}
         return [name if short in reserved else short for name, short in short_names.items()]
+
+    def iterate_rows(self) -> Iterator[list[Any]]:
+        """Yield the header of results.csv, and then a row for each learner."""
+        yield [*self.axis_columns, "learner", *COLUMNS, "status"]
+        for outcome in self.outcomes:
+            for learner, (values, reason) in enumerate(zip(outcome.values, outcome.failures, strict=True)):
+                status = f"failed: {reason}" if reason else "ok"
+                yield [*outcome.varied.values(), learner, *values.tolist(), status]
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """The rows of results.csv: one for each learner."""
-        header = [*self.axis_columns, "learner", *COLUMNS, "status"]
-        return [
-            dict(
-                zip(header, [*outcome.varied.values(), learner, *values, format_status(reason)], strict=True)
-            )
-            for outcome in self.outcomes
-            for learner, (values, reason) in enumerate(
-                zip(outcome.values.tolist(), outcome.failures, strict=True)
-            )
-        ]
+        header, *rows = self.iterate_rows()
+        return [dict(zip(header, row, strict=True)) for row in rows]
 
     @cached_property
     def _ranks(self) -> dict[Outcome, int]:
@@ -140,18 +135,13 @@ class Sweep:
     def format_outcomes(self, outcomes: Sequence[Outcome]) -> str:
         rows, failure_lines = [], []
         for outcome in outcomes:
-            rank = self._ranks[outcome]
             interval = " to ".join(map(_format_number, outcome.interval)) if len(outcome.scores) > 1 else "-"
             means = map(_format_number, (outcome.mean, outcome.interquartile_mean))
-            varied = map(format_value, outcome.varied.values())
-            rows.append(
-                [rank, *varied, len(outcome.scores), *means, interval, _format_number(outcome.exploring)]
-            )
+            row = [self._ranks[outcome], *map(format_value, outcome.varied.values()), len(outcome.scores)]
+            rows.append([*row, *means, interval, _format_number(outcome.exploring)])
             if outcome.failed:
-                reason = next(filter(None, outcome.failures))
-                failure_lines.append(
-                    f"{outcome.label}: {outcome.failed} of {len(outcome.failures)} failed: {reason}"
-                )
+                count, reason = len(outcome.failures), next(filter(None, outcome.failures))
+                failure_lines.append(f"{outcome.label}: {outcome.failed} of {count} failed: {reason}")
         header = ["rank", *self.axes, "seeds", "mean", "IQM", "95% interval of mean", "while exploring"]
         title = "Final greedy return (exact where the model is known):"
         return "\n".join([title, format_table(header, rows, left=1 + len(self.axes)), *failure_lines])

@@ -17,7 +17,7 @@ from qtorch.config.parsing import is_serializable
 from qtorch.config.schema import EPISODE_CAP, Overrides, Settings, find_unmet_requirements, format_flag
 from qtorch.envs.gymnasium_env import index_seen_states
 from qtorch.envs.loading import load_env
-from qtorch.envs.sources import get_signature
+from qtorch.envs.user_code import get_signature
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.backends.selection import require_device
 from qtorch.logs.dataset import Dataset, load_dataset

@@ -1,7 +1,10 @@
 import inspect
 import itertools
 import random
+import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
@@ -102,7 +105,7 @@ def test_invalid_data_stops_the_run_and_is_named(fault, cause):
 
 
 def test_invalid_data_fails_only_its_learner():
-    indices = itertools.count()  # instance 0 is inspected, and instances 1 to 8 are the first learner's
+    indices = itertools.count()  # instances 0 and 1 are inspected, and 2 to 9 are the first learner's
     run = train(env=lambda: Corridor("nan" if next(indices) == 2 else None), seeds=3, gamma=0.8, **SMALL)
     assert list(run.result["failures"]) == [0]
     assert run.scores.nan_to_num(-1).tolist() == [-1, 1, 1]
@@ -175,10 +178,32 @@ class GlobalRandom(Bandit):
         return self.offset + np.random.normal(action) + random.random() + torch.rand(()).item()
 
 
-def test_seed_covers_the_global_generators_and_leaves_them_unchanged():
-    def get_global_state():
-        return random.getstate(), np.random.get_state()[1:3], torch.get_rng_state().numpy()
+def get_global_state():
+    return random.getstate(), np.random.get_state()[1:3], torch.get_rng_state().numpy()
 
+
+def test_seed_covers_the_global_generators_when_threads_train_concurrently():
+    class Yielding(GlobalRandom):
+        def get_reward(self, action):
+            time.sleep(1e-4)  # lets the other thread run
+            return super().get_reward(action)
+
+    class Synchronizer(qtorch.Observer):
+        def on_start(self, settings, env_spec):
+            barrier.wait(60)
+
+    def train_q_values(seed, observers=()):
+        run = train(env=Yielding, seed=seed, observers=observers, **SMALL | {"steps": 400})
+        return run.policy().q_values(0).tolist()
+
+    expected, caller_state = [train_q_values(1), train_q_values(2)], get_global_state()
+    barrier = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as executor:
+        assert list(executor.map(train_q_values, [1, 2], [[Synchronizer()]] * 2)) == expected
+    np.testing.assert_equal(get_global_state(), caller_state)
+
+
+def test_seed_covers_the_global_generators_and_leaves_them_unchanged():
     def train_q_values(seed, evals):
         random.random(), np.random.random(), torch.rand(())
         expected = get_global_state()

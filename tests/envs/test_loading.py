@@ -126,7 +126,7 @@ def test_factory_without_arguments_is_made_renderable():
     assert create_renderable_env({"env": Endless}) is None
 
 
-def test_loading_creates_one_instance_releases_it_and_restores_the_global_generators():
+def test_loading_creates_two_instances_releases_them_and_restores_the_global_generators():
     references = []
 
     def create_env():
@@ -141,7 +141,7 @@ def test_loading_creates_one_instance_releases_it_and_restores_the_global_genera
         load_env({"env": create_env})
     finally:
         gc.enable()
-    assert [reference() for reference in references] == [None]
+    assert [reference() for reference in references] == [None, None]
     np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), states)
 
 

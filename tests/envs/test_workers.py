@@ -92,6 +92,15 @@ def test_worker_failure_reaches_the_caller(fault, error, message):
     assert not any(map(is_running, read_worker_ids()))
 
 
+@pytest.mark.skipif(os.name != "posix", reason="the launcher is a shell script")
+def test_workers_run_under_a_launcher_as_in_a_windows_venv(scratch, monkeypatch):
+    launcher = scratch / "python"
+    launcher.write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    launcher.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(launcher))
+    assert train(workers=True, **SMALL | {"num_envs": 1, "max_states": 10}).scores.item() == 1
+
+
 def test_unguarded_script_with_a_registered_id_trains_and_sweeps(scratch):
     (scratch / "script.py").write_text(
         ENV_FILE + "\nimport qtorch\n"

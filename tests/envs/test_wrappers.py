@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import qtorch
 from qtorch.envs.loading import load_env
-from qtorch.envs.wrappers import Adapters
+from qtorch.envs.wrappers import create_wrapped_env, parse_wrappers
 from qtorch.errors import UsageError
 
 
@@ -40,7 +40,7 @@ def test_settings_adapt_an_unsupported_environment(scratch):
         "    return gymnasium.wrappers.TransformReward(env, lambda reward: factor * reward)\n"
     )
     settings = SETTINGS | {"wrappers": [DISCRETIZE, "scale.py:scale(factor=8)"]}
-    env, env_spec = Adapters.from_settings(settings).apply(Mission()), load_env(settings)
+    env, env_spec = create_wrapped_env(Mission, parse_wrappers(settings), None), load_env(settings)
     assert (env.reset()[0], env.step(3)[1]) == ({"level": 3}, 8 * 0.75)
     assert (env_spec.observations.size, env_spec.actions.size) == (5, 4)
     raw_forms = [{"level": 3, "mission": "go"}, {"level": 3}, np.int64(3)]

@@ -14,6 +14,8 @@ from qtorch.sweeps.grid import create_configurations, partition_jobs
         ("env.mode=a=1,b=2", {"env.mode": ["a=1", "b=2"]}),
         ("env=runs/size=4.txt,grid", {"env": ["runs/size=4.txt", "grid"]}),
         ("env-arg=is_slippery=true,false", {"env.is_slippery": [True, False]}),
+        ("agent.step-size=1,2", {"agent.step_size": [1, 2]}),
+        ("agent-arg=width=1,2", {"agent.width": [1, 2]}),
         ("env.name='a,b',it's,that's", {"env.name": ["a,b", "it's", "that's"]}),
     ],
 )
@@ -30,10 +32,10 @@ def test_malformed_vary_is_refused(vary):
 def test_only_configurations_that_differ_in_per_learner_settings_share_a_job():
     axes = parse_axes(["alpha=0.1,0.5", "gamma=0.9,0.99", "rule=q,sarsa", "is_slippery=true,false"])
     jobs = partition_jobs(create_configurations({"steps": 2000, "num_envs": 10, "seeds": 3}, axes))
-    assert [[shard.settings.seeds for shard in job] for job in jobs] == [[3] * 4] * 4
+    assert [[shard.seeds for shard in job.shards.values()] for job in jobs] == [[3] * 4] * 4
 
 
 def test_large_configurations_are_split_into_equal_jobs_with_distinct_seeds():
     jobs = partition_jobs(create_configurations({"seeds": 20, "agent": "mlp"}, parse_axes("alpha=0.1,0.01")))
-    assert [sum(shard.settings.seeds for shard in job) for job in jobs] == [8] * 5
-    assert len({job[0].settings.seed for job in jobs}) == 5
+    assert [sum(shard.seeds for shard in job.shards.values()) for job in jobs] == [8] * 5
+    assert len({job.shards[min(job.shards)].seed for job in jobs}) == 5

@@ -12,9 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from builders import CHILD_ENV, COMMAND, Corridor
+from builders import CHILD_ENV, COMMAND, ConstantAgent, Corridor
 
 import qtorch
+from qtorch.agents.tabular.rules import RULES, Rule
 
 distributed = pytest.importorskip("distributed")
 psutil = pytest.importorskip("psutil")
@@ -83,6 +84,36 @@ def test_dead_worker_fails_only_its_configuration():
         (True, 3),
     ]
     assert result.outcomes[0].mean == 1 and "exited with status 3" in str(result)
+
+
+def test_registered_rule_reaches_the_workers(monkeypatch):
+    def compute_negated_value(next_state):
+        return -qtorch.best_value(next_state.q, next_state.mask)
+
+    monkeypatch.setitem(RULES, "negated", Rule(compute_negated_value))
+    request = {"env": "custom.py:Corridor", "num_envs": 8, "backend": "eager", "save": False} | SMALL
+    result = qtorch.sweep({"rule": ["negated", "q"]}, jobs=2, **request | {"seeds": 1})
+    assert [(each.varied["rule"], each.failed, each.mean) for each in result.outcomes] == [
+        ("q", 0, 1),
+        ("negated", 0, 0),
+    ]
+
+
+@pytest.mark.usefixtures("skip_figures")
+def test_arguments_of_an_agent_in_a_file_are_swept_on_workers():
+    Path("agent.py").write_text(
+        f"import torch\n{inspect.getsource(ConstantAgent)}\n"
+        "class Signed(ConstantAgent):\n"
+        "    def __init__(self, setup, sign, scale):\n"
+        "        super().__init__(setup)\n"
+        "        self.q *= sign * scale\n"
+    )
+    request = {"env": "custom.py:Corridor", "agent": "agent.py:Signed", "jobs": 2}
+    settings = {"agent_args": {"scale": 2}, "steps": 80, "num_envs": 8, "max_episode_steps": 9}
+    result = qtorch.sweep("agent.sign=-1,1", out="s", **request | settings)
+    assert [(row["agent.sign"], row["score"]) for row in result.rows] == [(1, 1), (-1, 0)]
+    assert qtorch.load("s/best", agent="agent.py:Signed").q_values(10).tolist() == [0, 2, 4]
+    assert repr(qtorch.sweep(resume="s", **request).rows) == repr(result.rows)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

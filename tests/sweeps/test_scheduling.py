@@ -3,7 +3,9 @@ from builders import Corridor
 
 import qtorch
 from qtorch.sweeps import scheduling
-from qtorch.sweeps.scheduling import Workload, count_workers, get_job_threads
+from qtorch.sweeps.grid import Job
+from qtorch.sweeps.jobs import run_serialized_job, serialize_job
+from qtorch.sweeps.scheduling import count_workers
 from qtorch.training.plan import create_plan
 
 
@@ -29,15 +31,18 @@ def use_eight_cores(monkeypatch):
     ],
 )
 def test_workers_start_only_when_they_pay(overrides, learner_count, job_count, max_workers, expected):
-    workloads = [Workload(create_plan(overrides), learner_count)] * job_count
-    assert count_workers(workloads, job_count, max_workers) == expected
+    plan = create_plan(overrides | {"seeds": learner_count})
+    assert count_workers([Job(plan, {0: plan.settings})] * job_count, job_count, max_workers) == expected
 
 
-def test_concurrent_jobs_share_the_cores():
-    table = create_plan({})
-    assert get_job_threads(table, is_concurrent=True) == 1
-    assert get_job_threads(table, is_concurrent=False) is None
-    assert get_job_threads(create_plan({"threads": 3}), is_concurrent=True) == 3
+@pytest.mark.parametrize(("threads", "expected"), [(None, 1), (3, 3)])
+def test_concurrent_jobs_share_the_cores(threads, expected, monkeypatch):
+    def report_threads(plan, *arguments):
+        raise qtorch.UsageError(plan.settings.threads)
+
+    monkeypatch.setattr("qtorch.sweeps.jobs.Trainer", report_threads)
+    plan = create_plan({"threads": threads} if threads else {})
+    assert run_serialized_job(serialize_job(Job(plan, {0: plan.settings})))[0].failures == [str(expected)]
 
 
 @pytest.mark.usefixtures("skip_figures")

@@ -1,4 +1,4 @@
-"""The winner of a sweep, as a config file and as the run best/."""
+"""The best configuration of a sweep, as a config file and as the run best/."""
 
 import inspect
 import shlex
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("skip_figures")
 SMALL = {"steps": 2000, "seeds": 3, "jobs": 1}
 
 
-def test_best_is_a_run_of_the_winning_configuration():
+def test_best_is_a_run_of_the_best_configuration():
     result = qtorch.sweep(
         {"gamma": [0.1, 0.9]}, env="grid", env_args={"map": "A = 1\nAS..G"}, out="s", **SMALL
     )
@@ -65,13 +65,13 @@ def test_failure_to_train_best_keeps_the_results(monkeypatch):
     def fail(**settings):
         raise qtorch.UsageError("the values diverged")
 
-    monkeypatch.setattr("qtorch.sweeps.winner.train", fail)
+    monkeypatch.setattr("qtorch.sweeps.best_config.train", fail)
     result = qtorch.sweep({"gamma": [0.9]}, env="grid", out="s", **SMALL)
     assert result.best_failure_reason == "the values diverged"
     assert Path("s/results.csv").exists() and not list(Path("s").glob("best*"))
 
 
-def test_winner_with_a_row_for_each_seen_observation_keeps_its_score():
+def test_best_config_with_a_row_for_each_seen_observation_keeps_its_score():
     class UnboundedCorridor(Corridor):
         def __init__(self):
             super().__init__()
