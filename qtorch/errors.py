@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -33,3 +34,9 @@ def require_at_most(quantity: str, size: int, limit: int, advice: str) -> None:
     if size > limit:
         amount = f"{size:,}" if size < 10**18 else "more than 10^18"
         raise UsageError(f"{quantity} would be {amount}, above the limit of {limit:,}; {advice}")
+
+
+def require_indices(name: str, indices: Any, stop: Any, start: Any = 0) -> None:
+    """Check a stored tensor that a kernel will use unchecked. The bounds may be tensors that broadcast."""
+    if not ((indices >= start) & (indices < stop)).all():
+        raise ValueError(f"{name} has an index that is out of range")

@@ -245,7 +245,7 @@ class Grid:
     moves: tuple[tuple[int, int], ...]  # (down, right) for each action
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class EnvSpec:
     """An environment that has been loaded and inspected."""
 

@@ -23,6 +23,8 @@ class AgentDefinition:
     get_stack_size: Callable[[Settings, EnvSpec], int]
     # Raises UsageError for settings with which it cannot learn.
     validate: Callable[[Settings, EnvSpec], None] = lambda settings, env_spec: None
+    # Takes the complete settings, and returns further defaults, for which it may step the environment.
+    measure_defaults: Callable[[Settings, EnvSpec], dict[str, Any]] = lambda settings, env_spec: {}
 
     @cached_property
     def setting_names(self) -> frozenset[str]:

@@ -98,7 +98,13 @@ def create_finite_spec(mdp: FiniteMDP, **metadata: Any) -> EnvSpec:
         if request.device not in dynamics:
             dynamics[request.device] = create_finite_dynamics(mdp, request.device)
         return TensorEnv(
-            dynamics[request.device], fields["observations"], mdp.actions, request, masks, mdp.observed_masks
+            dynamics[request.device],
+            fields["observations"],
+            mdp.actions,
+            request,
+            masks,
+            mdp.observed_masks,
+            mdp.states,
         )
 
     observation_count = int(mdp.state_observations.max()) + 1

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qtorch.errors import UsageError
 from qtorch.spaces import Observations
 
 STATE_KEY = "seen_observations"  # in a run's wrapper state
@@ -35,5 +36,7 @@ class SeenStates:
 
     def load(self, wrapper_state: Mapping[str, Any], frozen: bool) -> None:
         rows = np.asarray(wrapper_state[STATE_KEY][0], self.source.key_dtype)
+        if len(rows) > self._capacity:  # a table's kernel does not check the indices
+            raise UsageError(f"the run has {len(rows):,} seen states, but max_states is {self._capacity:,}")
         self._indices = {row.tobytes(): index for index, row in enumerate(rows, 1)}
         self.frozen = frozen

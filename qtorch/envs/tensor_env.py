@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from qtorch.errors import require_indices
 from qtorch.kernels.primitives import Batch, Value, iterate_lanes, load, store, where
 from qtorch.kernels.random import advance_counter, create_counters
 from qtorch.spaces import Observations
@@ -64,9 +65,10 @@ class TensorEnv:
         request: EnvRequest,
         state_masks: Tensor | None = None,
         observation_masks: Tensor | None = None,
+        state_count: int = 0,  # if a state is an index
     ) -> None:
         self._shape, self._device = (request.learner_count, request.env_count), request.device
-        self._observation_masks = observation_masks
+        self._observation_masks, self._state_count = observation_masks, state_count
         self.errors: dict[int, str] = {}
         self.buffers = create_step_buffers(
             self._shape, observations, action_count, state_masks, request.device
@@ -104,6 +106,8 @@ class TensorEnv:
 
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self.state_dict(), state)
+        if self._state_count:
+            require_indices("env.state", self._kernel.state, self._state_count)
         self._kernel.set_state(self.buffers, None, load(self._kernel.state, None))
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.config.schema import Settings
+from qtorch.errors import UsageError
 from qtorch.kernels.backends.selection import create_backend
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.primitives import (
@@ -54,6 +56,13 @@ def _act(kernels: _Kernels, batch: Batch) -> None:
             store(kernels.buffers.action, lane, select_greedy_action(q, kernels.buffers.get_mask(lane)))
 
 
+def _act_eagerly(q_function: QFunction, buffers: StepBuffers) -> None:
+    q, expected_shape = q_function(buffers.observation), (*buffers.action.shape, buffers.action_count)
+    if q.shape[-1:] != expected_shape[2:]:  # the environment's kernel does not check the action
+        raise UsageError(f"q_values returned shape {list(q.shape)}, not [L, N, A] = {list(expected_shape)}")
+    buffers.action.copy_(select_greedy_action(q, None if buffers.masks is None else buffers.get_mask(None)))
+
+
 def _complete_step(kernels: _Kernels, batch: Batch) -> None:
     buffers = kernels.buffers
     if kernels.env is not None:
@@ -91,7 +100,7 @@ class EpisodeRunner:
     ) -> None:
         device, backend = torch.device(settings.device), create_backend(settings)
         self.env = env_spec.build(EnvRequest(*shape, settings.horizon, 0, device, settings.workers))
-        self._q_function, buffers, dtype = q_function, self.env.buffers, get_accumulator_dtype(device)
+        buffers, dtype = self.env.buffers, get_accumulator_dtype(device)
         goals = env_spec.goals
         self._kernels = kernels = _Kernels(
             q_function=q_function if isinstance(q_function, TabularQFunction) else None,
@@ -109,16 +118,11 @@ class EpisodeRunner:
         self._fused_runner = None
         if kernels.q_function is not None and kernels.env is not None and backend.name == "fused":
             self._fused_runner = backend.bind(_take_step, kernels, shape, kernels.learner_remaining)
-        else:
-            self._act = (
-                self._act_eagerly if kernels.q_function is None else backend.bind(_act, kernels, shape).step
-            )
-            self._complete_step = backend.bind(_complete_step, kernels, shape).step
-
-    def _act_eagerly(self) -> None:
-        buffers = self._kernels.buffers
-        mask = None if buffers.masks is None else buffers.get_mask(None)
-        buffers.action.copy_(select_greedy_action(self._q_function(buffers.observation), mask))
+            return
+        self._act: Callable[[], None] = partial(_act_eagerly, q_function, buffers)
+        if kernels.q_function is not None:
+            self._act = backend.bind(_act, kernels, shape).step
+        self._complete_step = backend.bind(_complete_step, kernels, shape).step
 
     def reset(self, seed: int, wrapper_state: StateDict) -> None:
         self.env.reset(seed, wrapper_state)

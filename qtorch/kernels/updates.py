@@ -9,6 +9,7 @@ from torch import Tensor
 from qtorch.kernels.primitives import (
     Batch,
     Value,
+    gather,
     get_accumulator_dtype,
     iterate_lanes,
     power,
@@ -39,9 +40,10 @@ def _compute_change(alpha: Value, error_sum: Value, sample_count: Value) -> Valu
 
 
 class PendingUpdates(NamedTuple):
-    """One update for each lane, held until every lane has read the table. Each tensor is [L, N·width]."""
+    """One update for each lane, held until every lane has read the table."""
 
-    cells: Tensor  # flat indices into the table
+    table: Tensor
+    cells: Tensor  # flat indices into the table, [L, N·width], as are the next two
     errors: Tensor
     step_sizes: Tensor  # 0 disables an update; otherwise equal for lanes that share a cell
     cells_per_learner: int
@@ -53,11 +55,15 @@ class PendingUpdates(NamedTuple):
         store(self.errors, lane, error)
         store(self.step_sizes, lane, step_size)
 
+    def set_target(self, lane: Value, cell: Value, target: Value, step_size: Value) -> None:
+        self.set_update(lane, cell, target - gather(self.table, cell), step_size)
+
 
 def create_pending_updates(table: Tensor, shape: tuple[int, int], thread_count: int) -> PendingUpdates:
     """`shape` is (L, N·width). Scratch pages that are never touched take no memory."""
     cell_count = table.numel() // shape[0]
     return PendingUpdates(
+        table,
         torch.zeros(shape, dtype=torch.int64, device=table.device),
         table.new_zeros(shape),
         table.new_zeros(shape),
@@ -67,15 +73,15 @@ def create_pending_updates(table: Tensor, shape: tuple[int, int], thread_count: 
     )
 
 
-def apply_td_updates(table: Tensor, updates: PendingUpdates, batch: Batch, width: int) -> None:
+def apply_td_updates(updates: PendingUpdates, batch: Batch, width: int = 1) -> None:
     """table[cell] += α·error.
 
     A cell that n samples hit moves 1 − (1 − α)^n of the way to the mean of their targets, so every
     sample counts, their order is irrelevant, and the value never overshoots.
     """
-    cells, errors, step_sizes = updates.cells.view(-1), updates.errors.view(-1), updates.step_sizes.view(-1)
+    table, cells, errors, step_sizes = (tensor.view(-1) for tensor in updates[:4])
     if batch.env_count * width == 1:
-        table.view(-1).scatter_add_(0, cells, step_sizes * errors)
+        table.scatter_add_(0, cells, step_sizes * errors)
         return
     slots, sparse = cells, table.numel() > 2 * len(cells)
     if sparse:  # accumulate duplicate indices at one of their lanes, in O(batch size)
@@ -89,14 +95,14 @@ def apply_td_updates(table: Tensor, updates: PendingUpdates, batch: Batch, width
     sample_count = sums[0].clamp(min=1)
     change = _compute_change(sums[2] / sample_count, sums[1], sample_count)
     if sparse:
-        table.view(-1).scatter_add_(0, cells, change)
+        table.scatter_add_(0, cells, change)
     else:
-        table.view(-1).add_(change)
+        table.add_(change)
 
 
 @scalar_form(apply_td_updates)
-def _(table: Any, updates: Any, batch: Batch, width: int) -> None:
-    lane_count = batch.env_count * width
+def _(updates: Any, batch: Batch, width: int = 1) -> None:
+    table, lane_count = updates.table, batch.env_count * width
     if lane_count == 1:
         for lane in iterate_lanes(batch):
             table[updates.cells[lane]] += updates.step_sizes[lane] * updates.errors[lane]

@@ -15,14 +15,14 @@ _PROBABILITY_TOLERANCE = 1e-5
 
 
 def _convert_array(name: str, values: Any, dtype: torch.dtype, shape: Sequence[int] | None = None) -> Tensor:
-    """A single value is broadcast to `shape`."""
+    """Return a copy, which the caller cannot change after it is checked. A single value fills `shape`."""
     try:
         array = torch.as_tensor(values if isinstance(values, Tensor) else np.array(values)).detach().cpu()
     except (ValueError, TypeError):
         raise UsageError(f"{name} is not a rectangular array of numbers") from None
     if shape is not None and array.ndim and array.shape != tuple(shape):
         raise UsageError(f"{name} has shape {list(array.shape)}, but needs {list(shape)}")
-    converted = array.to(dtype)
+    converted = array.to(dtype, copy=isinstance(values, Tensor))
     if array.is_floating_point() and not dtype.is_floating_point and (inexact := array != converted).any():
         expected = "true or false" if dtype == torch.bool else "integers"
         raise UsageError(f"{name} must contain {expected}, not {array[inexact][0].item():g}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qtorch.errors import require_indices
 from qtorch.kernels.primitives import (
     Batch,
     Value,
@@ -39,6 +40,7 @@ class EpisodeLog(NamedTuple):
 
     def append(self, learner: Value, finished: Value, episode_return: Value, length: Value) -> None:
         position = where(finished, allocate_index(self.counts, learner, finished), self.capacity)
+        position = minimum(position, self.capacity)  # the counts may come from a file
         index = learner * (self.capacity + 1) + position
         scatter(self.returns, index, where(finished, to_float(episode_return), 0.0))
         scatter(self.lengths, index, where(finished, to_float(length), 0.0))
@@ -191,6 +193,7 @@ class EpisodeStatistics:
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self._get_fixed_size_state(), state)
         if (log := self.kernel.episode_log) is not None:
+            require_indices("episode_counts", state["episode_counts"], log.capacity + 1)
             width = int(state["episode_counts"].max())
             log.returns[:, :width], log.lengths[:, :width] = state["episodes"][..., :width]
             log.counts.copy_(state["episode_counts"])

@@ -71,7 +71,8 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
     values = _add_defaults(name_objects(overrides), definition, env_spec) | _describe_env(env_spec)
     plan = Plan(env_spec, definition.create_settings(values), definition, code)
     validate_plan(plan)
-    return plan
+    settings = replace(plan.settings, **definition.measure_defaults(plan.settings, env_spec))
+    return Plan(env_spec, settings, definition, code)
 
 
 def _create_log_plan(overrides: Overrides, code: Mapping[str, Any]) -> Plan:

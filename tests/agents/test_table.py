@@ -192,3 +192,11 @@ def test_centering_removes_the_shared_error_of_a_continuing_task():
         for centering in (True, False)
     )
     assert (centered / expected - 1).abs().max() < 0.01 < 0.1 < (plain / expected - 1).abs().max()
+
+
+def test_an_adaptive_step_size_stays_finite_when_the_error_averages_underflow():
+    agent = make_agent(alpha_visits=200.0)
+    state = agent.state_dict()
+    state["mean_errors"].fill_(1e-45)  # while the mean of the absolute errors has rounded to 0
+    agent.learn(make_transition(0, 0, 3, 1), make_column(0.1), GREEDY)
+    assert agent.weights()["q"][0, 0, 0].item() == 3

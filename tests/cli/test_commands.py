@@ -27,7 +27,7 @@ train --env utf16.txt | not UTF-8
 train --env missing.py:Env | no file missing.py
 train --env own.py | name the class
 train --env own.py:Opn | did you mean Open
-train --env own.py:Open | give --bounds
+train --env own.py:Open --bounds 0:1,0:1,0:1,0:1,0:1 | --bounds needs one value
 train --env own.py:Needy | missing a required argument: 'size'
 train --env own.py:Old | must return (observation, info)
 train --env own.py:Four --bounds 0:1 | step() must return

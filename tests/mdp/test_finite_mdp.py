@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import qtorch
 from qtorch.mdp.solver import solve_mdp
@@ -52,3 +53,11 @@ def test_aliased_states_share_the_actions_that_all_reachable_ones_allow():
         observations=[0, 0, 0, 2, 2],
     )
     assert mdp.observed_masks.int().tolist() == [[0, 1, 0], [1, 1, 1], [1, 0, 1]]
+
+
+def test_changing_the_callers_tensors_does_not_change_the_mdp():
+    next_state, reward = torch.tensor([[[1]], [[1]]]), torch.ones(2, 1, 1, dtype=torch.float64)
+    mdp = qtorch.FiniteMDP(next_state, 1, reward)
+    next_state.fill_(10**9)
+    reward.zero_()
+    assert mdp.next_state.max() == 1 and solve_mdp(mdp, 0.5, 5).q[0].item() == pytest.approx(2)

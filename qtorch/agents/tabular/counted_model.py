@@ -57,10 +57,8 @@ def _run_sweep(sweep: _Sweep, batch: Batch) -> None:
     dynamics = sweep.dynamics
     for successor in iterate_lanes(batch, sweep.successor_count):
         row = load(dynamics.successor_rows, successor)
-        q, mask = (
-            gather_row(sweep.table, row, sweep.action_count),
-            gather_row(sweep.masks, row, sweep.action_count),
-        )
+        q = gather_row(sweep.table, row, sweep.action_count)
+        mask = gather_row(sweep.masks, row, sweep.action_count)
         store(sweep.successor_values, successor, best_value(q, mask))
     for outcome in iterate_lanes(batch, sweep.outcome_count):
         value = gather(sweep.successor_values, load(dynamics.outcome_successors, outcome))
@@ -110,9 +108,8 @@ class CountedModel:
             new_keys = keys[~is_known].unique()
             self.keys, order = torch.cat([self.keys, new_keys]).sort(stable=True)
             zeros = self.counts.new_zeros(len(new_keys))
-            self.counts, self.reward_sums = (
-                torch.cat([x, zeros])[order] for x in (self.counts, self.reward_sums)
-            )
+            self.counts = torch.cat([self.counts, zeros])[order]
+            self.reward_sums = torch.cat([self.reward_sums, zeros])[order]
             slots = torch.searchsorted(self.keys, keys)
         self.counts.scatter_add_(0, slots, self.counts.new_ones(len(slots)))
         self.reward_sums.scatter_add_(0, slots, rewards.to(self.counts.dtype))
@@ -129,18 +126,11 @@ class CountedModel:
         rows = keys // keys_per_learner * state_count + next_states % state_count
         successor_rows, outcome_successors = rows.unique(return_inverse=True)
         visit_counts = counts.new_zeros(len(pairs)).scatter_add_(0, outcome_pairs, counts)
-        mean_rewards = counts.new_zeros(len(pairs)).scatter_add_(0, outcome_pairs, reward_sums) / visit_counts
+        reward_sums = counts.new_zeros(len(pairs)).scatter_add_(0, outcome_pairs, reward_sums)
         probabilities = (counts / visit_counts[outcome_pairs]).float() * (next_states < state_count)
-        tensors = (
-            pairs,
-            visit_counts,
-            mean_rewards.float(),
-            outcome_pairs,
-            outcome_successors,
-            probabilities,
-            successor_rows,
-        )
-        return Dynamics._make(tensor[None] for tensor in tensors)
+        by_pair = (pairs, visit_counts, (reward_sums / visit_counts).float())
+        by_outcome = (outcome_pairs, outcome_successors, probabilities)
+        return Dynamics._make(tensor[None] for tensor in (*by_pair, *by_outcome, successor_rows))
 
     def state_dict(self) -> StateDict:
         return {"keys": self.keys, "counts": self.counts, "reward_sums": self.reward_sums}

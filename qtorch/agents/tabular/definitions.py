@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from qtorch.agents.definition import AgentDefinition
+from qtorch.agents.observed_bounds import fit_bounds, sample_observations
 from qtorch.agents.tabular.dyna import MAX_LOG_CAPACITY
 from qtorch.agents.tabular.model_based import ModelAgent
 from qtorch.agents.tabular.q_table import build_tabular_q_function, choose_max_states, count_states
@@ -84,6 +85,17 @@ def _add_max_states(get_defaults: Callable, overrides: Overrides, env_spec: EnvS
     return defaults
 
 
+def _measure_bounds(settings: Settings, env_spec: EnvSpec) -> dict[str, Any]:
+    """The declared bounds of the built-in tensor environments are tight already."""
+    space = env_spec.observations
+    axes = [axis for axis, level_count in enumerate(space.levels) if not level_count]
+    if settings.bounds or settings.max_states or not (env_spec.uses_gymnasium and 0 < len(axes) <= 32):
+        return {}
+    step_count = min(max(128, (settings.steps or 10**6) // 20), 2048)
+    samples = sample_observations(env_spec, settings.max_episode_steps, step_count)
+    return {"bounds": tuple(fit_bounds(samples[:, i], space.low[i], space.high[i]) for i in axes)}
+
+
 def _validate(settings: Settings, env_spec: EnvSpec) -> None:
     if settings.max_states and (settings.bins or settings.bounds):
         raise UsageError("--max-states gives each observation its own row; drop --bins and --bounds")
@@ -120,6 +132,7 @@ TABLE = AgentDefinition(
     partial(_add_max_states, _get_table_defaults),
     _get_stack_size,
     _validate,
+    _measure_bounds,
 )
 MODEL = AgentDefinition(
     "model",
@@ -129,4 +142,5 @@ MODEL = AgentDefinition(
     partial(_add_max_states, _get_model_defaults),
     _get_stack_size,
     _validate_model,
+    _measure_bounds,
 )

@@ -9,14 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.behavior import BehaviorPolicy, Sample
+from qtorch.agents.tabular.kernel_agent import BehaviorPolicy
+from qtorch.agents.tabular.q_table import Sample, require_learner_pairs
 from qtorch.config import limits
-from qtorch.errors import require_at_most
+from qtorch.errors import require_at_most, require_indices
 from qtorch.kernels.primitives import (
     Batch,
     Static,
     Value,
     allocate_index,
+    copy_row,
     gather,
     get_learner,
     iterate_lanes,
@@ -46,8 +48,8 @@ class TransitionLog(NamedTuple):
     previous_entries: Tensor  # the same pair's previous entry, or −1
     next_masks: Tensor | None  # [L·(capacity + 1), A]
     entry_counts: Tensor  # [L, 1]
-    newest_entries: Tensor  # [L·S, A], −1 for a pair that was never visited
-    cursors: Tensor  # [L·S, A]: the entry that planning uses next
+    newest_entries: Tensor  # [L, S·A], −1 for a pair that was never visited
+    cursors: Tensor  # [L, S·A]: the entry that planning uses next
     visited_pairs: Tensor  # [L, S·A + 1]
     visited_pair_counts: Tensor  # [L, 1]
     lane_pairs: Tensor  # [L, N], scratch, as is the next
@@ -72,34 +74,20 @@ class TransitionLog(NamedTuple):
             scatter(self.previous_entries, slot, where(active, gather(self.newest_entries, sample.pair), -1))
             store(self.lane_pairs, lane, sample.pair)
             store(self.lane_entries, lane, entry)
-        if self.next_masks is not None:
-            for index in iterate_lanes(batch, self.action_count):
-                lane, action = index // self.action_count, index % self.action_count
-                entry = gather(self.lane_entries, lane)
-                allowed = gather(
-                    buffers.masks, gather(buffers.next_mask_index, lane) * self.action_count + action
-                )
-                slot = self.get_slot(get_learner(batch, lane), entry)
-                scatter(self.next_masks, slot * self.action_count + action, allowed | (entry < 0))
+            if self.next_masks is not None:
+                mask_index = load(buffers.next_mask_index, lane)
+                copy_row(self.next_masks, slot, buffers.masks, mask_index, self.action_count)
         for lane in iterate_lanes(batch):
             scatter_max(self.newest_entries, load(self.lane_pairs, lane), load(self.lane_entries, lane))
         pair_count = self.state_count * self.action_count
         for lane in iterate_lanes(batch):
-            learner, pair, entry = (
-                get_learner(batch, lane),
-                load(self.lane_pairs, lane),
-                load(self.lane_entries, lane),
-            )
+            learner = get_learner(batch, lane)
+            pair, entry = load(self.lane_pairs, lane), load(self.lane_entries, lane)
             is_linked = (entry >= 0) & (gather(self.newest_entries, pair) == entry)
             is_first = is_linked & (gather(self.previous_entries, self.get_slot(learner, entry)) < 0)
-            position = where(
-                is_first, allocate_index(self.visited_pair_counts, learner, is_first), pair_count
-            )
-            scatter(
-                self.visited_pairs,
-                learner * (pair_count + 1) + position,
-                where(is_first, pair, learner * pair_count),
-            )
+            position = allocate_index(self.visited_pair_counts, learner, is_first)
+            index = learner * (pair_count + 1) + where(is_first, position, pair_count)
+            scatter(self.visited_pairs, index, where(is_first, pair, learner * pair_count))
 
     def sample(self, batch: Batch, lane: Value, rates: Rates, counter: Value) -> Sample:
         learner, pair_count = get_learner(batch, lane), self.state_count * self.action_count
@@ -147,37 +135,34 @@ class TransitionLog(NamedTuple):
 
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self.state_dict(state["rewards"].shape[1]), state)
+        require_indices("next_states", self.next_states, self.state_count)
+        require_learner_pairs("visited_pairs", self.visited_pairs, self.state_count * self.action_count)
+        pair_counts = (self.newest_entries >= 0).sum(1, keepdim=True)
+        require_indices("visited_pair_counts", self.visited_pair_counts, pair_counts + 1, pair_counts)
 
 
 def create_transition_log(setup: Setup, state_count: int) -> TransitionLog:
     settings, learner_count, device = setup.settings, setup.learners, setup.device
     max_steps = settings.steps or (settings.episodes or 0) * settings.horizon * settings.num_envs
     capacity = max(settings.num_envs, min(max_steps + settings.num_envs, MAX_LOG_CAPACITY))
-    advice = "lower --seeds or the budget"
-    require_at_most(
-        "the transitions that Dyna-Q stores", learner_count * capacity, limits.LOGGED_TRANSITIONS, advice
-    )
+    quantity, advice = "the transitions that Dyna-Q stores", "lower --seeds or the budget"
+    require_at_most(quantity, learner_count * capacity, limits.LOGGED_TRANSITIONS, advice)
 
     def create_buffer(column_count: int, value: float = 0) -> Tensor:
         return torch.full((learner_count, column_count), value, device=device)
 
-    pair_count = state_count * setup.actions
-    masks = (
-        torch.ones(learner_count * (capacity + 1), setup.actions, dtype=torch.bool, device=device)
-        if setup.masked
-        else None
-    )
+    pair_count, mask_shape = state_count * setup.actions, (learner_count * (capacity + 1), setup.actions)
+    first_pairs = torch.arange(learner_count, device=device)[:, None] * pair_count
     return TransitionLog(
         rewards=create_buffer(capacity + 1, 0.0),
         next_states=create_buffer(capacity + 1),
         terminated=create_buffer(capacity + 1, False),
         previous_entries=create_buffer(capacity + 1, -1),
-        next_masks=masks,
+        next_masks=torch.ones(mask_shape, dtype=torch.bool, device=device) if setup.masked else None,
         entry_counts=create_buffer(1),
         newest_entries=create_buffer(pair_count, -1),
         cursors=create_buffer(pair_count, -1),
-        visited_pairs=create_buffer(pair_count + 1)
-        + torch.arange(learner_count, device=device)[:, None] * pair_count,
+        visited_pairs=first_pairs.repeat(1, pair_count + 1),
         visited_pair_counts=create_buffer(1),
         lane_pairs=create_buffer(settings.num_envs),
         lane_entries=create_buffer(settings.num_envs),

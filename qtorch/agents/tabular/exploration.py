@@ -1,11 +1,11 @@
-"""The behavior policies of `--exploration`."""
+"""The behavior policies of `--exploration`, which `table` and `model` share."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.q_table import QTable, create_table
+from qtorch.agents.tabular.q_table import QTable, Sample, create_table
 from qtorch.kernels.exploration import (
     compute_boltzmann_value,
     compute_epsilon_greedy_value,
@@ -13,8 +13,10 @@ from qtorch.kernels.exploration import (
     epsilon_greedy,
     sample_boltzmann_action,
 )
-from qtorch.kernels.primitives import Value, load, sqrt, store, to_double, to_float, where
+from qtorch.kernels.primitives import Value, gather, load, maximum, sqrt, store, to_double, to_float, where
 from qtorch.kernels.rows import Row, map_row
+from qtorch.kernels.targets import best_value
+from qtorch.kernels.updates import PendingUpdates
 from qtorch.types import Setup
 
 NOVELTY_DISCOUNT = 0.99
@@ -34,18 +36,12 @@ class Choice(NamedTuple):
     uniform: Value
 
 
-class ExplorationPolicy(Protocol):
-    def select_action(self, choice: Choice) -> Value: ...
-
-    def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
-        """Return the expectation of q under this policy, for Expected SARSA."""
-
-
 class EpsilonGreedy(NamedTuple):
     def select_action(self, choice: Choice) -> Value:
         return epsilon_greedy(choice.q, choice.mask, choice.epsilon, choice.uniform)
 
     def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
+        """Return the expectation of q under this policy, for Expected SARSA."""
         return compute_epsilon_greedy_value(q, mask, epsilon)
 
 
@@ -82,24 +78,37 @@ class CountExploration(NamedTuple):
 
     novelty: QTable
     episode_uniforms: Tensor  # [L, N]: an episode is directed if its number is below ε
-    exploiting_epsilon: float
 
     def select_action(self, choice: Choice) -> Value:
         directed = load(self.episode_uniforms, choice.lane) < choice.epsilon
         novelty = self.novelty.get_action_values(choice.learner, choice.state)
-        values, epsilon = (
-            map_row(_select, novelty, choice.q, (directed,)),
-            where(directed, 0.0, self.exploiting_epsilon),
-        )
-        return epsilon_greedy(values, choice.mask, epsilon, choice.uniform)
+        values = map_row(_select, novelty, choice.q, (directed,))
+        return epsilon_greedy(values, choice.mask, where(directed, 0.0, _EXPLOITING_EPSILON), choice.uniform)
 
     def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
-        return compute_epsilon_greedy_value(q, mask, self.exploiting_epsilon)
+        return compute_epsilon_greedy_value(q, mask, _EXPLOITING_EPSILON)
 
     def finish_step(self, lane: Value, done: Value, uniform: Value) -> None:
         switch = uniform < _SWITCH_PROBABILITY
         unchanged = where(switch, uniform / _SWITCH_PROBABILITY, load(self.episode_uniforms, lane))
         store(self.episode_uniforms, lane, where(done, uniform, unchanged))
+
+
+class NoveltyLearner(NamedTuple):
+    """TD learning of the table U, with a step size of 1: U must be current, not exact."""
+
+    exploration: CountExploration
+    visit_counts: Tensor
+    updates: PendingUpdates
+
+    def compute_update(self, lane: Value, sample: Sample) -> None:
+        next_u = self.exploration.novelty.get_action_values(sample.learner, sample.next_state)
+        next_novelty = where(sample.terminated, 0.0, NOVELTY_DISCOUNT * best_value(next_u, sample.next_mask))
+        target = maximum(next_novelty, compute_novelty_bonus(gather(self.visit_counts, sample.pair)))
+        self.updates.set_target(lane, sample.pair, target, to_float(sample.alpha > 0.0))
+
+
+type ExplorationPolicy = EpsilonGreedy | Boltzmann | CountExploration
 
 
 def create_exploration(setup: Setup, state_count: int) -> ExplorationPolicy:
@@ -108,5 +117,5 @@ def create_exploration(setup: Setup, state_count: int) -> ExplorationPolicy:
         return Boltzmann(settings.temperature or 0.0, float(settings.temperature is None))
     if settings.exploration == "count":
         episode_uniforms = torch.zeros(setup.learners, settings.num_envs, device=setup.device)
-        return CountExploration(create_table(setup, state_count, 1.0), episode_uniforms, _EXPLOITING_EPSILON)
+        return CountExploration(create_table(setup, state_count, 1.0), episode_uniforms)
     return EpsilonGreedy()

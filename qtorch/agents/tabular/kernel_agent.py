@@ -1,16 +1,51 @@
-"""The Agent protocol on top of a tabular agent's kernels."""
+"""What `table` and `model` share: acting on a table, and the Agent protocol on top of their kernels."""
 
 import sys
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.behavior import BehaviorPolicy
-from qtorch.agents.tabular.exploration import CountExploration, create_exploration
-from qtorch.agents.tabular.q_table import TabularQFunction
-from qtorch.kernels.primitives import Batch
-from qtorch.kernels.random import create_counters, derive_seed
+from qtorch.agents.tabular.exploration import Choice, CountExploration, ExplorationPolicy, create_exploration
+from qtorch.agents.tabular.q_table import Sample, TabularQFunction
+from qtorch.kernels.primitives import Batch, Value, get_learner, iterate_lanes, load, store
+from qtorch.kernels.random import advance_counter, create_counters, derive_seed, sample_uniform
+from qtorch.kernels.rows import Row
 from qtorch.types import AgentKernel, Rates, Setup, StateDict, StepBuffers, Transition
+
+
+class BehaviorPolicy(NamedTuple):
+    q_function: TabularQFunction
+    exploration: ExplorationPolicy
+    counters: Tensor  # [L, N]: the agent's random state
+
+    def select_action(self, lane: Value, learner: Value, state: Value, mask: Row, epsilon: Value) -> Value:
+        q = self.q_function.table.get_action_values(learner, state)
+        uniform = sample_uniform(advance_counter(self.counters, lane), 0)
+        return self.exploration.select_action(Choice(lane, learner, state, q, mask, epsilon, uniform))
+
+    def act(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
+        for lane in iterate_lanes(batch):
+            learner, mask = get_learner(batch, lane), buffers.get_mask(lane)
+            state = self.q_function.indexer.get_state(load(buffers.observation, lane))
+            action = self.select_action(lane, learner, state, mask, load(rates.epsilon, learner))
+            store(buffers.action, lane, action)
+
+    def read_sample(self, batch: Batch, lane: Value, buffers: StepBuffers, rates: Rates) -> Sample:
+        indexer, learner = self.q_function.indexer, get_learner(batch, lane)
+        state = indexer.get_state(load(buffers.previous_observation, lane))
+        action = load(buffers.action, lane)
+        return Sample(
+            learner,
+            state,
+            action,
+            (learner * indexer.state_count + state) * self.q_function.table.action_count + action,
+            load(buffers.reward, lane),
+            indexer.get_state(load(buffers.next_observation, lane)),
+            buffers.get_next_mask(lane),
+            load(buffers.terminated, lane),
+            load(rates.alpha, learner),
+        )
 
 
 class TabularAgent:
@@ -42,9 +77,8 @@ class TabularAgent:
 
     def act(self, observation: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
         action = torch.empty_like(self._lanes)
-        step = Transition(
-            observation, action, action, observation, action, action, mask
-        )  # `act` reads no outcome
+        # `act` reads no outcome, so the action stands in for each.
+        step = Transition(observation, action, action, observation, action, action, mask)
         self.kernel.act(self._batch, self._wrap_buffers(step), Rates(epsilon, epsilon))
         return action
 

@@ -9,24 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.behavior import BehaviorPolicy
 from qtorch.agents.tabular.counted_model import CountedModel, Dynamics, run_sweeps
 from qtorch.agents.tabular.exploration import NOVELTY_DISCOUNT, CountExploration, compute_novelty_bonus
-from qtorch.agents.tabular.kernel_agent import TabularAgent
+from qtorch.agents.tabular.kernel_agent import BehaviorPolicy, TabularAgent
 from qtorch.agents.tabular.q_table import QTable, TabularQFunction, create_indexer, create_table
 from qtorch.config import limits
-from qtorch.errors import require_at_most
-from qtorch.kernels.primitives import (
-    Batch,
-    Value,
-    gather,
-    get_learner,
-    iterate_lanes,
-    load,
-    scatter,
-    store,
-    where,
-)
+from qtorch.errors import require_at_most, require_indices
+from qtorch.kernels.primitives import Batch, copy_row, gather, iterate_lanes, load, scatter, store, where
 from qtorch.kernels.random import advance_counter, sample_uniform
 from qtorch.kernels.targets import best_value, td_target
 from qtorch.types import Rates, Setup, StateDict, StepBuffers, copy_state, prefix_keys, select_prefix
@@ -53,36 +42,23 @@ class CollectionKernel(NamedTuple):
     def learn(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         table = self.table
         for lane in iterate_lanes(batch):
-            sample, position = (
-                self.policy.read_sample(batch, lane, buffers, rates),
-                load(self.positions, lane),
-            )
-            key = sample.pair * (table.state_count + 1) + where(
-                sample.terminated, table.state_count, sample.next_state
-            )
-            scatter(self.keys, lane * self.capacity + position, where(sample.alpha > 0.0, key, -1))
-            scatter(
-                self.rewards, lane * self.capacity + position, where(sample.alpha > 0.0, sample.reward, 0.0)
-            )
-            store(self.positions, lane, position + 1)
-            next_value = best_value(
-                table.get_action_values(sample.learner, sample.next_state), sample.next_mask
-            )
+            sample = self.policy.read_sample(batch, lane, buffers, rates)
+            outcome = where(sample.terminated, table.state_count, sample.next_state)
+            slot, active = lane * self.capacity + load(self.positions, lane), sample.alpha > 0.0
+            scatter(self.keys, slot, where(active, sample.pair * (table.state_count + 1) + outcome, -1))
+            scatter(self.rewards, slot, where(active, sample.reward, 0.0))
+            store(self.positions, lane, load(self.positions, lane) + 1)
+            next_q = table.get_action_values(sample.learner, sample.next_state)
+            next_value = best_value(next_q, sample.next_mask)
             target = td_target(sample.reward, next_value, sample.terminated, load(self.gamma, sample.learner))
             store(self.td_errors, lane, target - gather(table.values, sample.pair))
             if self.count_exploration is not None:
                 uniform = sample_uniform(advance_counter(self.policy.counters, lane), 0)
                 self.count_exploration.finish_step(lane, load(buffers.done, lane), uniform)
-        if self.masks is not None:
-            for index in iterate_lanes(batch, table.action_count):
-                self.record_mask(batch, index // table.action_count, index % table.action_count, buffers)
-
-    def record_mask(self, batch: Batch, lane: Value, action: Value, buffers: StepBuffers) -> None:
-        table, terminated = self.table, gather(buffers.terminated, lane)
-        state = self.policy.q_function.indexer.get_state(gather(buffers.next_observation, lane))
-        row = where(terminated, self.row_count, get_learner(batch, lane) * table.state_count + state)
-        allowed = gather(buffers.masks, gather(buffers.next_mask_index, lane) * table.action_count + action)
-        scatter(self.masks, row * table.action_count + action, allowed | terminated)
+            if self.masks is not None:
+                row = where(sample.terminated, self.row_count, sample.learner * table.state_count + outcome)
+                mask_index = load(buffers.next_mask_index, lane)
+                copy_row(self.masks, row, buffers.masks, mask_index, table.action_count)
 
 
 class ModelAgent(TabularAgent):
@@ -93,13 +69,9 @@ class ModelAgent(TabularAgent):
         )
         super().__init__(setup, TabularQFunction(indexer, table), TabularQFunction(indexer, behavior_table))
         slot_count = settings.num_envs * settings.plan_every
+        quantity = "the transitions of one planning round"
         advice = "lower --plan-every, --num-envs or --seeds"
-        require_at_most(
-            "the transitions of one planning round",
-            setup.learners * slot_count,
-            limits.LOGGED_TRANSITIONS,
-            advice,
-        )
+        require_at_most(quantity, setup.learners * slot_count, limits.LOGGED_TRANSITIONS, advice)
         self._setup, self._buffered_step_count = setup, 0
         self.model = CountedModel(indexer.state_count, setup.actions, setup.device)
         self._masks = torch.ones(len(table.values) + 1, setup.actions, dtype=torch.bool, device=setup.device)
@@ -195,6 +167,11 @@ class ModelAgent(TabularAgent):
         copy_state(self._get_fixed_size_state(), state)
         self._buffered_step_count = int(state["buffered_step_count"])
         self.model.load_state_dict(select_prefix(state, "model"))
+        kernel, step_count = self._kernel, self._buffered_step_count
+        key_count = kernel.table.values.numel() * (kernel.table.state_count + 1)
+        require_indices("model.keys", self.model.keys, key_count)
+        require_indices("buffered_keys", kernel.keys, key_count, -1)
+        require_indices("positions", kernel.positions, min(step_count + 1, kernel.capacity))
 
 
 def demote_untried_actions(q: Tensor, tried: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qtorch.config import limits
 from qtorch.config.schema import Settings
-from qtorch.errors import UsageError, require_at_most
+from qtorch.errors import UsageError, require_at_most, require_indices
 from qtorch.kernels.discretizer import Discretizer, StateIndexer, compute_states, create_discretizer
 from qtorch.kernels.primitives import Static, Value, where
 from qtorch.kernels.rows import Row, gather_row, map_row
@@ -19,6 +19,20 @@ from qtorch.types import Setup, StateDict
 _DEFAULT_STATE_COUNT = 20_000
 _DEFAULT_SEEN_STATE_COUNT = 100_000
 _MAX_SEEN_STATE_BYTES = 2**28
+
+
+class Sample(NamedTuple):
+    """One transition of one learner."""
+
+    learner: Value
+    state: Value
+    action: Value
+    pair: Value  # (learner·S + state)·A + action
+    reward: Value
+    next_state: Value
+    next_mask: Row
+    terminated: Value
+    alpha: Value  # 0 if nothing may be learned from it
 
 
 class QTable(NamedTuple):
@@ -141,13 +155,21 @@ def create_table(setup: Setup, state_count: int, initial_value: float) -> QTable
     return QTable(values, state_count, setup.actions)
 
 
+def require_learner_pairs(name: str, pairs: Tensor, pair_count: int) -> None:
+    """Check that each row of `pairs`, [L, any], refers to its own learner's `pair_count` pairs."""
+    first_pairs = torch.arange(len(pairs), device=pairs.device)[:, None] * pair_count
+    require_indices(name, pairs - first_pairs, pair_count)
+
+
 def build_tabular_q_function(setup: Setup, weights: StateDict) -> Any:
     """Return a TabularQFunction. weights["q"]: [L, S, A], or [L, 2·S, A] for two estimates."""
     indexer, q = create_indexer(setup), weights["q"]
-    table_class = QTable if q.shape[1] == indexer.state_count else DoubleQTable
-    return TabularQFunction(
-        indexer, table_class(q.view(-1, setup.actions), indexer.state_count, setup.actions)
-    )
+    table_class = {indexer.state_count: QTable, 2 * indexer.state_count: DoubleQTable}.get(q.shape[1])
+    if table_class is None or (q.shape[::2], q.dtype) != ((setup.learners, setup.actions), torch.float32):
+        raise UsageError(
+            f"the stored table, {q.dtype} {list(q.shape)}, does not fit its run's spaces and bins"
+        )
+    return TabularQFunction(indexer, table_class(q.flatten(0, 1), indexer.state_count, setup.actions))
 
 
 def format_states(space: Observations, settings: Settings, states: Tensor) -> list[str]:

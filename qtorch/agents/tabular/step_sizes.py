@@ -5,13 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.behavior import BehaviorPolicy, Sample
+from qtorch.agents.tabular.kernel_agent import BehaviorPolicy
+from qtorch.agents.tabular.q_table import Sample
 from qtorch.kernels.primitives import (
     Batch,
     Value,
     gather,
     iterate_lanes,
     maximum,
+    minimum,
     scatter_add,
     scatter_max,
     to_float,
@@ -25,17 +27,9 @@ _MIN_HORIZON = 2.0
 _MAX_CONSISTENT_STEP_SIZE = 0.8
 
 
-class MovingAverage(NamedTuple):
-    values: Tensor  # [L·S, A]
-    updates: PendingUpdates
-
-    def set_sample(self, lane: Value, pair: Value, sample: Value, rate: Value) -> None:
-        self.updates.set_update(lane, pair, sample - gather(self.values, pair), rate)
-
-
 class AdaptiveStepSizes(NamedTuple):
-    mean_errors: MovingAverage
-    mean_absolute_errors: MovingAverage
+    mean_errors: PendingUpdates  # of a moving average, [L·S, A], as is the next
+    mean_absolute_errors: PendingUpdates
     has_terminated: Tensor  # [L·S, A], 0 or 1
     alpha_visits: float
 
@@ -53,11 +47,11 @@ class AdaptiveStepSizes(NamedTuple):
         Pairs that can terminate are exempt: they anchor the other values, and every rise in them propagates
         quickly while a fall decays only by γ per backup, so their noise would cause greedy loops.
         """
-        consistency = gather(self.mean_errors.values, pair) / gather(self.mean_absolute_errors.values, pair)
+        consistency = gather(self.mean_errors.table, pair) / gather(self.mean_absolute_errors.table, pair)
         consistency = where(gather(self.has_terminated, pair) > 0, 0.0, consistency)
         rate = self.get_averaging_rate(visit_count, alpha)
         step_size = maximum(_MAX_CONSISTENT_STEP_SIZE * consistency * consistency, rate)  # 0/0 gives `rate`
-        return where(alpha > 0.0, step_size, 0.0)
+        return where(alpha > 0.0, minimum(step_size, 1.0), 0.0)  # rounding can make `consistency` infinite
 
 
 class StepSizes(NamedTuple):
@@ -81,38 +75,33 @@ class StepSizes(NamedTuple):
     def record_error(self, lane: Value, sample: Sample, error: Value) -> None:
         if self.adaptive is not None:
             rate = self.adaptive.get_averaging_rate(gather(self.visit_counts, sample.pair), sample.alpha)
-            self.adaptive.mean_errors.set_sample(lane, sample.pair, error, rate)
-            self.adaptive.mean_absolute_errors.set_sample(lane, sample.pair, abs(error), rate)
+            self.adaptive.mean_errors.set_target(lane, sample.pair, error, rate)
+            self.adaptive.mean_absolute_errors.set_target(lane, sample.pair, abs(error), rate)
 
     def apply(self, batch: Batch) -> None:
         if self.adaptive is not None:
-            signed, absolute = self.adaptive.mean_errors, self.adaptive.mean_absolute_errors
-            apply_td_updates(signed.values, signed.updates, batch, 1)
-            apply_td_updates(absolute.values, absolute.updates, batch, 1)
+            apply_td_updates(self.adaptive.mean_errors, batch)
+            apply_td_updates(self.adaptive.mean_absolute_errors, batch)
 
     def state_dict(self) -> StateDict:
         state = {} if self.visit_counts is None else {"visit_counts": self.visit_counts}
         if self.adaptive is not None:
             state["has_terminated"] = self.adaptive.has_terminated
-            state["mean_errors"] = self.adaptive.mean_errors.values
-            state["mean_absolute_errors"] = self.adaptive.mean_absolute_errors.values
+            state["mean_errors"] = self.adaptive.mean_errors.table
+            state["mean_absolute_errors"] = self.adaptive.mean_absolute_errors.table
         return state
 
 
 def create_step_sizes(setup: Setup, state_count: int) -> StepSizes:
     settings, shape = setup.settings, (setup.learners * state_count, setup.actions)
-
-    def create_average() -> MovingAverage:
-        values, lanes = torch.zeros(shape, device=setup.device), (setup.learners, settings.num_envs)
-        return MovingAverage(values, create_pending_updates(values, lanes, setup.backend.thread_count))
-
-    adaptive = None
+    lanes, adaptive = (setup.learners, settings.num_envs), None
     if settings.alpha_visits:
-        has_terminated = torch.zeros(shape, dtype=torch.int32, device=setup.device)
-        adaptive = AdaptiveStepSizes(
-            create_average(), create_average(), has_terminated, settings.alpha_visits
+        signed, absolute = (
+            create_pending_updates(torch.zeros(shape, device=setup.device), lanes, setup.backend.thread_count)
+            for _ in range(2)
         )
+        has_terminated = torch.zeros(shape, dtype=torch.int32, device=setup.device)
+        adaptive = AdaptiveStepSizes(signed, absolute, has_terminated, settings.alpha_visits)
     counts_visits = adaptive is not None or settings.exploration == "count"
-    return StepSizes(
-        torch.zeros(shape, dtype=torch.int64, device=setup.device) if counts_visits else None, adaptive
-    )
+    visit_counts = torch.zeros(shape, dtype=torch.int64, device=setup.device) if counts_visits else None
+    return StepSizes(visit_counts, adaptive)

@@ -5,14 +5,21 @@ from torch import Tensor
 
 from qtorch.agents.tabular.centering import Centering
 from qtorch.agents.tabular.dyna import create_transition_log
-from qtorch.agents.tabular.exploration import CountExploration
+from qtorch.agents.tabular.exploration import CountExploration, NoveltyLearner
 from qtorch.agents.tabular.kernel_agent import TabularAgent
-from qtorch.agents.tabular.novelty import NoveltyLearner
-from qtorch.agents.tabular.q_table import DoubleQTable, QTable, TabularQFunction, create_indexer, create_table
+from qtorch.agents.tabular.q_table import (
+    DoubleQTable,
+    QTable,
+    TabularQFunction,
+    create_indexer,
+    create_table,
+    require_learner_pairs,
+)
 from qtorch.agents.tabular.rules import get_rule
 from qtorch.agents.tabular.step_sizes import create_step_sizes
 from qtorch.agents.tabular.td import TemporalDifferenceKernel
 from qtorch.agents.tabular.traces import create_traces
+from qtorch.errors import require_indices
 from qtorch.kernels.updates import create_pending_updates
 from qtorch.types import Setup, StateDict, copy_state, prefix_keys, select_prefix
 
@@ -33,6 +40,7 @@ class TableAgent(TabularAgent):
             novelty_updates = create_pending_updates(exploration.novelty.values, shape, thread_count)
             novelty = NoveltyLearner(exploration, step_sizes.visit_counts, novelty_updates)
         updates = create_pending_updates(values, shape, thread_count)
+        traces = create_traces(setup, values, state_count, rule.on_policy) if settings.trace_decay else None
         plans = settings.planning_steps > 0
         self._centering = Centering(setup, self.weights()["q"]) if settings.centering else None
         self.td_errors = updates.errors
@@ -45,9 +53,7 @@ class TableAgent(TabularAgent):
             next_actions=torch.full_like(updates.cells, -1) if rule.samples_next_action else None,
             novelty=novelty,
             error_window=None if self._centering is None else self._centering.window,
-            traces=create_traces(setup, values, state_count, rule.on_policy)
-            if settings.trace_decay
-            else None,
+            traces=traces,
             transition_log=create_transition_log(setup, state_count) if plans else None,
             planning_updates=updates._replace(errors=updates.errors.clone()) if plans else updates,
             planning_steps=settings.planning_steps,
@@ -75,8 +81,13 @@ class TableAgent(TabularAgent):
 
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self._get_fixed_size_state(), state)
-        if self._kernel.transition_log is not None:
-            self._kernel.transition_log.load_state_dict(select_prefix(state, "log"))
+        kernel, table = self._kernel, self.q_function.table
+        if kernel.next_actions is not None:
+            require_indices("next_actions", kernel.next_actions, table.action_count, -1)
+        if kernel.traces is not None:
+            require_learner_pairs("traces.pairs", kernel.traces.pairs, table.state_count * table.action_count)
+        if kernel.transition_log is not None:
+            kernel.transition_log.load_state_dict(select_prefix(state, "log"))
 
     def mark_truncated(self) -> None:
         if self._kernel.next_actions is not None:

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qtorch.agents.tabular.behavior import BehaviorPolicy, Sample
 from qtorch.agents.tabular.centering import ErrorWindow
 from qtorch.agents.tabular.dyna import TransitionLog
-from qtorch.agents.tabular.novelty import NoveltyLearner
+from qtorch.agents.tabular.exploration import NoveltyLearner
+from qtorch.agents.tabular.kernel_agent import BehaviorPolicy
+from qtorch.agents.tabular.q_table import Sample
 from qtorch.agents.tabular.step_sizes import StepSizes
 from qtorch.agents.tabular.traces import EligibilityTraces
 from qtorch.kernels.primitives import Batch, Value, gather, get_learner, iterate_lanes, load, store, where
@@ -65,7 +66,6 @@ class TemporalDifferenceKernel(NamedTuple):
         return next_action
 
     def learn(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
-        values = self.policy.q_function.table.values
         self.step_sizes.count_visits(batch, self.policy, buffers, rates)
         for lane in iterate_lanes(batch):  # every lane reads the table ...
             counter, done = advance_counter(self.policy.counters, lane), load(buffers.done, lane)
@@ -80,9 +80,9 @@ class TemporalDifferenceKernel(NamedTuple):
             if self.traces is not None:
                 self.traces.set_pair(lane, sample.pair)
         if self.traces is None:  # ... before any writes it: Q(s,a) += α·error
-            apply_td_updates(values, self.updates, batch, 1)
+            apply_td_updates(self.updates, batch)
         else:
-            self.traces.apply(batch, values, self.updates, self.step_sizes, self.gamma, buffers, rates)
+            self.traces.apply(batch, self.updates, self.step_sizes, buffers.done, rates)
         self.apply_statistics(batch)
         if self.transition_log is not None:
             self.transition_log.append(batch, self.policy, buffers, rates)
@@ -96,13 +96,13 @@ class TemporalDifferenceKernel(NamedTuple):
                 sample = log.sample(batch, lane, rates, counter)
                 self.compute_update(updates, lane, sample, rates, counter)
             log.advance_cursors(batch)
-            apply_td_updates(self.policy.q_function.table.values, updates, batch, 1)
+            apply_td_updates(updates, batch)
             self.apply_statistics(batch)
 
     def apply_statistics(self, batch: Batch) -> None:
         self.step_sizes.apply(batch)
         if self.novelty is not None:
-            self.novelty.apply(batch)
+            apply_td_updates(self.novelty.updates, batch)
 
     def act(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         self.policy.act(batch, buffers, rates)
@@ -112,7 +112,6 @@ class TemporalDifferenceKernel(NamedTuple):
                 store(buffers.action, lane, where(chosen >= 0, chosen, load(buffers.action, lane)))
         if self.traces is not None:
             for lane in iterate_lanes(batch):
-                q = self.policy.q_function.get_action_values(
-                    get_learner(batch, lane), load(buffers.observation, lane)
-                )
+                learner, observation = get_learner(batch, lane), load(buffers.observation, lane)
+                q = self.policy.q_function.get_action_values(learner, observation)
                 self.traces.check_action(lane, q, buffers.get_mask(lane), load(buffers.action, lane))

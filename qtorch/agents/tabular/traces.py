@@ -16,7 +16,7 @@ from qtorch.kernels.primitives import Batch, Value, gather, get_learner, iterate
 from qtorch.kernels.rows import Row, get_action_value
 from qtorch.kernels.targets import best_value
 from qtorch.kernels.updates import PendingUpdates, apply_td_updates, create_pending_updates
-from qtorch.types import Rates, Setup, StateDict, StepBuffers
+from qtorch.types import Rates, Setup, StateDict
 
 _NEGLIGIBLE_ELIGIBILITY = 1e-5
 _MAX_LENGTH = 1024
@@ -29,6 +29,7 @@ class EligibilityTraces(NamedTuple):
     positions: Tensor  # [L, N]: the newest pair's slot in the ring
     continues: Tensor  # [L, N]: whether the latest action extends the trace
     updates: PendingUpdates
+    gamma: Tensor
     decay: float  # λ
     length: int  # M
     on_policy: bool
@@ -41,27 +42,22 @@ class EligibilityTraces(NamedTuple):
         store(self.newest_pairs, lane, pair)
         store(self.positions, lane, (load(self.positions, lane) + 1) % self.length)
 
-    def apply(
-        self, batch: Batch, values: Tensor, step: PendingUpdates, step_sizes: StepSizes, gamma: Tensor,
-        buffers: StepBuffers, rates: Rates,
-    ) -> None:  # fmt: skip
+    def apply(self, batch: Batch, step: PendingUpdates, sizes: StepSizes, done: Tensor, rates: Rates) -> None:
         """Q(s,a) += α·error·e(s,a) for each pair in the ring. `step` holds each lane's TD error."""
         for entry in iterate_lanes(batch, self.length):
             lane = entry // self.length
             learner, newest_pair = get_learner(batch, lane), gather(self.newest_pairs, lane)
             is_newest = entry - lane * self.length == gather(self.positions, lane)
             pair = where(is_newest, newest_pair, load(self.pairs, entry))
-            decayed = load(self.eligibilities, entry) * load(gamma, learner) * self.decay
+            decayed = load(self.eligibilities, entry) * load(self.gamma, learner) * self.decay
             survives = gather(self.continues, lane) & (pair != newest_pair)
             eligibility = where(is_newest, 1.0, where(survives, decayed, 0.0))
             store(self.pairs, entry, pair)
-            store(self.eligibilities, entry, where(gather(buffers.done, lane), 0.0, eligibility))
+            store(self.eligibilities, entry, where(gather(done, lane), 0.0, eligibility))
             cell = pair + gather(step.cells, lane) - newest_pair  # in the estimate that learns from this step
-            step_size = where(
-                eligibility > 0.0, step_sizes.get_step_size(pair, load(rates.alpha, learner)), 0.0
-            )
+            step_size = where(eligibility > 0.0, sizes.get_step_size(pair, load(rates.alpha, learner)), 0.0)
             self.updates.set_update(entry, cell, gather(step.errors, lane) * eligibility, step_size)
-        apply_td_updates(values, self.updates, batch, self.length)
+        apply_td_updates(self.updates, batch, self.length)
 
     def state_dict(self) -> StateDict:
         return {"pairs": self.pairs, "eligibilities": self.eligibilities, "positions": self.positions}
@@ -84,6 +80,7 @@ def create_traces(setup: Setup, values: Tensor, state_count: int, on_policy: boo
         positions,
         torch.ones_like(positions, dtype=torch.bool),
         create_pending_updates(values, shape, setup.backend.thread_count),
+        setup.gamma,
         decay,
         length,
         on_policy,

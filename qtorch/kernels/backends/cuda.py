@@ -1,5 +1,6 @@
 """The CUDA backend: the eager step, optionally compiled, replayed from a CUDA graph."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,9 @@ class _GraphRunner:
         self._step, self._device, self._generator = step, device, generator
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by step count
         self._remaining_warmup_count = _WARMUP_STEP_COUNT
-        self.step: Callable[[], None] = lambda: self.run(1)
+
+    def step(self) -> None:
+        self.run(1)
 
     def run(self, step_count: int) -> None:
         with torch.cuda.device(self._device):
@@ -36,11 +39,18 @@ class _GraphRunner:
 
     def _capture_graph(self, step_count: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        if self._generator is not None:
+        if self._generator is not None and torch.__version__ < "2.16":  # it is automatic since then
             graph.register_generator_state(self._generator)
-        with torch.cuda.graph(graph):
-            for _ in range(step_count):
-                self._step()
+        was_collecting = gc.isenabled()
+        gc.disable()  # freeing another graph during a capture would invalidate it
+        try:
+            # The default stream for captures belongs to the device that was captured first.
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                for _ in range(step_count):
+                    self._step()
+        finally:
+            if was_collecting:
+                gc.enable()
         return graph
 
 

@@ -30,7 +30,7 @@ def chain_calls(functions: Sequence[Callable[[], None]]) -> Callable[[], None]:
 
 
 def _compile_step(step: Callable[[], None]) -> Callable[[], None]:
-    from torch._inductor.exc import InductorError
+    from torch._dynamo.exc import ShortenTraceback  # the base of the errors of a missing toolchain
 
     # Indices come from the kernels themselves, so they need no bounds checks.
     compiled = torch.compile(step, fullgraph=True, dynamic=False, options={"assert_indirect_indexing": False})
@@ -39,9 +39,10 @@ def _compile_step(step: Callable[[], None]) -> Callable[[], None]:
         try:
             with torch._dynamo.config.patch(recompile_limit=2**16, accumulated_recompile_limit=2**16):
                 compiled()
-        except InductorError as error:
+        except ShortenTraceback as error:
             cause = str(error).strip().splitlines()[0]
-            raise UsageError(f"--compile failed ({cause}); on the CPU it needs a C++ compiler") from None
+            toolchain = "a C++ compiler on the CPU, and Triton on a GPU"
+            raise UsageError(f"--compile failed ({cause}); it needs {toolchain}") from None
 
     return run_compiled_step
 

@@ -12,7 +12,9 @@ type Kernel = Callable[[Any, Batch], None]  # takes a tree of NamedTuples and te
 
 
 class StepRunner(Protocol):
-    step: Callable[[], None]  # one step, with the least overhead
+    @property
+    def step(self) -> Callable[[], None]:
+        """One step, with the least overhead."""
 
     def run(self, step_count: int) -> None: ...
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.utils._triton import has_triton
 
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
@@ -39,7 +40,7 @@ def create_training_backend(settings: Settings, learner_count: int) -> Backend:
         from qtorch.kernels.backends.cuda import CudaBackend
 
         is_large = learner_count * (settings.steps or 0) >= _MIN_COMPILED_GPU_STEPS
-        return CudaBackend(device, settings.compile or is_large)
+        return CudaBackend(device, settings.compile or (is_large and has_triton()))
     return EagerBackend(device, compile=True) if settings.compile and backend.name == "eager" else backend
 
 
