@@ -21,7 +21,7 @@ from qtorch.training.custom_code import TRAINING_USES, find_code_settings, load_
 from qtorch.training.plan import Plan, validate_plan
 
 _CHANGEABLE = {"steps", "episodes", "device", "backend", "compile", "threads", "workers"}
-_CHANGEABLE |= {"logs", "evals", "eval_episodes", "final_episodes"}
+_CHANGEABLE |= {"logs", "evals", "eval_episodes", "final_episodes", "baseline"}
 
 
 def _get_budget_name(checkpoint: Checkpoint) -> str:

@@ -1,5 +1,6 @@
 """`qtorch.show`: a stored run as text, images and tables, or several runs on one plot."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -19,7 +20,7 @@ from qtorch.errors import UsageError
 from qtorch.inference.policy import Policy, create_policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.reporting import animations, plots
-from qtorch.reporting.console import format_scores, format_table
+from qtorch.reporting.console import BASELINE_LABELS, format_scores, format_table
 from qtorch.reporting.history import Frame, ValueHistory, compute_greedy_values
 from qtorch.reporting.offline_show import show_offline_run
 from qtorch.reporting.policy_text import format_policy
@@ -27,7 +28,7 @@ from qtorch.reporting.q_tables import write_q_table
 from qtorch.reporting.state_figures import StateFigure, animate_states, compute_figure_size
 from qtorch.reporting.state_images import create_views
 from qtorch.storage.checkpoint import Checkpoint
-from qtorch.storage.run_directory import PathLike, create_directory, create_subdirectory
+from qtorch.storage.run_directory import RESULT, PathLike, create_directory, create_subdirectory
 from qtorch.types import Curves
 
 _FINITE_STEP_MILLISECONDS, _CONTINUOUS_STEP_MILLISECONDS = 300, 80
@@ -80,7 +81,7 @@ def _show_run(
         episode = _render_with_gymnasium(env_overrides, settings, policy)
     sizes = [(6.5, 4.2), compute_figure_size(layout)] if layout else [(7, 4.2)]
     figure, subfigures = plots.create_subfigures(sizes, title=f"{settings.agent} on {settings.env}")
-    _plot_curves(subfigures[0].subplots(), checkpoint.curves, settings.seeds, env_spec.threshold)
+    _plot_curves(subfigures[0].subplots(), checkpoint, settings.seeds)
     if layout:
         visits = frames[-1].visits if frames else None
         frame = Frame(0, *compute_greedy_values(layout, env_spec, policy, settings.initial_q), visits)
@@ -130,13 +131,20 @@ def _get_optimum(curves: Curves) -> float:
     return curves["exact/return"][-1][1] + curves["exact/gap"][-1][1]
 
 
-def _plot_curves(axes: plots.Axes, curves: Curves, learner_count: int, threshold: float | None) -> None:
-    greedy, label = (
-        _get_line(curves, "exact/return", "greedy/return"),
-        "exact" if "exact/return" in curves else "sampled",
-    )
-    lines = {f"greedy, {label}": greedy, "exploring": _get_line(curves, "exploring/return")}
-    levels = {"optimum": _get_optimum(curves)} if "exact/gap" in curves else {"solved": threshold}
+def _plot_curves(axes: plots.Axes, checkpoint: Checkpoint, learner_count: int) -> None:
+    curves, greedy = checkpoint.curves, _get_line(checkpoint.curves, "exact/return", "greedy/return")
+    label = "greedy, exact" if "exact/return" in curves else "greedy, sampled"
+    lines = {label: greedy, "exploring": _get_line(curves, "exploring/return")}
+    levels: dict[str, float | None] = {}
+    with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):  # unfinished, or edited
+        result = json.loads((checkpoint.directory / RESULT).read_bytes())
+        if (optimum := result.get("optimal_return")) is None:
+            levels["solved"] = result.get("threshold")
+        else:
+            levels[f"optimum for gamma {result['gamma']:g}"] = float(optimum)
+            if not math.isclose(optimum, result["ceiling"], rel_tol=0.05):
+                levels["best possible return"] = float(result["ceiling"])
+        levels |= {BASELINE_LABELS[name]: float(value) for name, value in result["baselines"].items()}
     title = f"mean and standard deviation of {learner_count:,} learners" * (learner_count > 1)
     plots.plot_lines(axes, lines, "environment steps", "return", title, levels)
     plots.select_step_scale([axes], [greedy])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from qtorch.envs.seen_states import STATE_KEY
+from qtorch.evaluation.baselines import FinalEvaluation, evaluate_baselines
 from qtorch.evaluation.diagnostics import diagnose
 from qtorch.evaluation.evidence import Evidence
 from qtorch.reporting.history import Frame
@@ -55,7 +56,11 @@ def _describe_interaction(trainer: Trainer, curves: Curves, frames: Sequence[Fra
     }
     if not trainer.finished:
         return result
-    result["diagnosis"] = dict(diagnose(_collect_evidence(trainer, curves, frames)))
+    result |= describe_optimum(env_spec, trainer.exact_evaluator)
+    result |= describe_scores(trainer.final_metrics, trainer.evaluator.episode_counts[1])
+    result["each_learner"]["steps"] = schedule.steps[:, 0].tolist()
+    result |= _describe_baselines(trainer)
+    result["diagnosis"] = diagnose(_collect_evidence(trainer, curves, frames, result))
     if settings.max_states:
         result["seen_states"] = trainer.env.get_wrapper_state()[STATE_KEY].shape[1]
         if result["seen_states"] == settings.max_states:
@@ -63,13 +68,20 @@ def _describe_interaction(trainer: Trainer, curves: Curves, frames: Sequence[Fra
                 f"The table is full: all observations after the first {settings.max_states:,} distinct ones "
                 "shared one row. Raise --max-states, or use --agent mlp."
             )
-    result |= describe_optimum(env_spec, trainer.exact_evaluator)
-    scores = describe_scores(trainer.final_metrics, trainer.evaluator.episode_counts[1])
-    scores["each_learner"]["steps"] = schedule.steps[:, 0].tolist()
-    return result | scores
+    return result
 
 
-def _collect_evidence(trainer: Trainer, curves: Curves, frames: Sequence[Frame]) -> Evidence:
+def _describe_baselines(trainer: Trainer) -> dict[str, Any]:
+    plan, evaluator = trainer.plan, trainer.evaluator
+    counts = (evaluator.episode_counts[1], trainer.step, evaluator.step_count)
+    final = FinalEvaluation(trainer.get_evaluation_seed(True), *counts, trainer.env.get_wrapper_state())
+    try:
+        return evaluate_baselines(plan.env_spec, plan.settings, plan.code.get("baseline"), final)
+    except Exception as error:  # in the user's code; the finished training must still be saved
+        return {"baselines": {}, "baseline_error": f"{type(error).__name__}: {error}"}
+
+
+def _collect_evidence(trainer: Trainer, curves: Curves, frames: Sequence[Frame], result: dict) -> Evidence:
     collector, visits = trainer.collector, trainer.collector.visits
     min_rewards, max_rewards = collector.statistics.get_reward_range()
     return Evidence(
@@ -77,7 +89,8 @@ def _collect_evidence(trainer: Trainer, curves: Curves, frames: Sequence[Frame])
         settings=trainer.plan.settings,
         default_settings=get_default_settings(trainer.plan),
         curves=curves,
-        value_frames=[(frame.step, frame.value) for frame in frames],
+        result=result,
+        late_values=[frame.value for frame in frames if 2.2 * frame.step >= frames[-1].step],
         solution=trainer.exact_evaluator.solution,
         reward_range=(float(min_rewards.nanmedian()), float(max_rewards.nanmedian())),
         stopped_early=bool((collector.schedule.get_spent_fraction() < 1).all()),
@@ -85,5 +98,4 @@ def _collect_evidence(trainer: Trainer, curves: Curves, frames: Sequence[Frame])
         termination_counts=None if visits is None else visits.termination_counts,
         masks=trainer.env.get_known_masks(),
         episode_counts=trainer.evaluator.episode_counts,
-        return_deviation=trainer.evaluator.return_deviation,
     )

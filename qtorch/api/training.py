@@ -19,6 +19,7 @@ from qtorch.api.stored_settings import format_code_flags, merge_config_file
 from qtorch.api.summary import create_result
 from qtorch.config.schema import Settings, parse_settings, serialize_settings
 from qtorch.errors import UsageError
+from qtorch.evaluation.baselines import check_rule
 from qtorch.inference.policy import Policy
 from qtorch.reporting.console import quote_argument
 from qtorch.reporting.history import Frame, ValueHistory
@@ -113,6 +114,7 @@ def train(
             plan, checkpoint, writer = open_resumed_run(directory, overrides)
         trainer: Trainer | LogTrainer
         if plan.dataset is None:
+            check_rule(plan.env_spec, plan.settings, plan.code.get("baseline"))
             history = ValueHistory(plan.env_spec, plan.settings)
             trainer = stack.enter_context(Trainer(plan, observers, visit_indexer=history.visit_indexer))
             run_trainer = partial(trainer.run, stack.enter_context(_defer_signals()).is_set)

@@ -18,6 +18,7 @@ from qtorch.config.network_settings import NetworkSettings
 from qtorch.config.parsing import (
     is_code,
     make_choice_parser,
+    make_code_parser,
     make_integer_parser,
     make_number_parser,
     parse_boolean,
@@ -110,6 +111,9 @@ class CommonSettings:
         requires="interaction")
     final_episodes: int | None = declare_setting(None, make_integer_parser(1, 10**6), "measurement", "K",
         "episodes in the final evaluation", requires="env")
+    baseline: str | None = declare_setting(None, make_code_parser(), "measurement", "FILE.py:FUNCTION",
+        "your own rule, from observation to action, to score beside the policy", code="training",
+        requires="interaction")
     keep_episodes: bool = declare_setting(False, parse_boolean, "measurement", "",
         "keep every episode's return and length", requires="interaction")
 

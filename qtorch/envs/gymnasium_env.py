@@ -7,6 +7,7 @@ from functools import partial
 from itertools import batched
 from typing import Any, cast
 
+import gymnasium
 import numpy as np
 import torch
 from torch import Tensor
@@ -179,3 +180,16 @@ def index_seen_states(env_spec: EnvSpec, max_states: int | None) -> EnvSpec:
     observations = (env_spec.observations.source or env_spec.observations).index_seen_states(max_states)
     constructor = replace(cast(partial, env_spec.build).args[0], observations=observations)
     return replace(env_spec, observations=observations, build=partial(GymnasiumVectorEnv, constructor))
+
+
+def record_observations(env_spec: EnvSpec, record: Callable[[Any], Any]) -> EnvSpec:
+    """Pass each raw observation to `record`, if the environment runs on this backend."""
+    if not env_spec.uses_gymnasium:
+        return env_spec
+    constructor = cast(partial, env_spec.build).args[0]
+
+    def create_env(time_limit: int | None) -> gymnasium.Env:
+        env = constructor.factory(time_limit)
+        return gymnasium.wrappers.TransformObservation(env, lambda raw: record(raw) or raw, None)
+
+    return replace(env_spec, build=partial(GymnasiumVectorEnv, replace(constructor, factory=create_env)))

@@ -1,238 +1,174 @@
-"""Why a run ended badly, and which flag to change. docs/agents.md lists the criteria."""
+"""Why a run ended badly, and which flag to change. docs/agents.md lists the criteria.
+
+A symptom shows that the run is poor. Its cause is the first one that has evidence.
+"""
 
 import math
-from collections.abc import Iterator
+import shlex
 from statistics import fmean
 
+from qtorch.config.schema import FIELDS, Settings, format_flag, serialize_settings
 from qtorch.evaluation.coverage import compute_coverage, compute_rare_fraction
 from qtorch.evaluation.evidence import Evidence
-from qtorch.evaluation.problem_diagnostics import Finding, find_hidden_time_limit, find_model_faults
+from qtorch.evaluation.problem_diagnostics import Findings, find_hidden_time_limit, find_model_faults
 
-_MIN_VISITS = 3
-_MIN_MEDIAN_VISITS = 20
+_MIN_VISITS, _MIN_MEDIAN_VISITS = 3, 20
+_BASELINE_NAMES = {"random": "the random policy", "constant": "a constant action", "custom": "your rule"}
 
 
-def diagnose(run: Evidence) -> list[Finding]:
-    has_warmup = "warmup" not in run.settings.unused and not run.settings.agent.startswith("<")
-    if has_warmup and "learning/td_error" not in run.curves:
-        text = (
-            f"Training ended within the warm-up, so the network was never updated. Raise {run.budget_flag}."
-        )
-        return [Finding("budget", text)]
-    findings = list(find_model_faults(run))
+def diagnose(run: Evidence) -> dict[str, str]:
+    """Return the text for each cause."""
+    if run.uses("warmup") and not run.uses("agent_args") and "learning/td_error" not in run.curves:
+        return {"budget": f"Training ended within the warm-up, before any update. Raise {run.budget_flag}."}
+    findings = dict(find_model_faults(run))
     if run.stopped_early:  # at --stop-at
         return findings
-    if hidden_time_limit := list(find_hidden_time_limit(run)):
-        return findings + hidden_time_limit
-    if run.solution is None:
-        findings += _diagnose_without_solver(run)
-    elif run.solution.optimal_return - run.score > run.tolerance:
-        findings += _diagnose_shortfall(run, "The policy is below the optimum")
-    return findings + list(_diagnose_epsilon(run))
-
-
-def _format_budget_advice(run: Evidence) -> str:
-    settings, steps = run.settings, run.curves["greedy/return"][-1][0]
-    advice = f"Raise {run.budget_flag}"
-    if settings.num_envs > max(8, run.default_settings.num_envs) and steps // settings.num_envs < 1000:
-        advice += f", or lower --num-envs: each environment took only {steps // settings.num_envs:,} steps"
-    elif (
-        "planning_steps" not in settings.unused
-        and "bins" not in settings.unused
-        and run.env_spec.observations.finite
-    ):
-        advice += ", or use --agent model, which needs fewer steps"
-    return advice + "."
+    if hidden_time_limit := dict(find_hidden_time_limit(run)):
+        return findings | hidden_time_limit
+    symptom = _find_symptom(run)
+    causes = dict([next(_find_causes(run, symptom))] if symptom else _check_coverage(run))
+    if causes.keys() <= {"budget", "coverage"} and (symptom or not run.solution):
+        causes |= dict(_check_baselines(run))
+    timeout_rate = run.get_last("exact/timeout_rate")
+    loops = run.solution and timeout_rate > run.solution.outcome.timed_out + 0.3
+    if symptom and loops and not causes.keys() & {"no-reward", "gamma-high"}:
+        causes["loops"] = f"The greedy policy loops: {timeout_rate:.0%} of its episodes reach the time limit."
+        causes["loops"] += f" Raise {run.budget_flag}." * ("budget" in causes)
+    return findings | causes | dict(_check_epsilon(run))
 
 
 def _has_seen_no_goal(run: Evidence) -> bool:
     if mdp := run.env_spec.mdp:
         return run.reward_range[1] <= 0 < float(mdp.reward.max())
-    return (
-        run.reward_range[1] <= 0
-        and len({*run.get_means("exploring/return"), *run.get_means("greedy/return")}) == 1
-    )
+    return run.reward_range[1] <= 0 and len({*run.get_means("exploring/return"), run.score}) == 1
 
 
-def _has_well_sampled_model(run: Evidence) -> bool:
-    """Planning on such a model has converged, and on a small problem it does so within the first episodes."""
-    return (
-        run.visit_counts is not None
-        and run.env_spec.observations.finite
-        and "plan_every" not in run.settings.unused
-        and compute_rare_fraction(run.visit_counts, run.masks, _MIN_MEDIAN_VISITS) == 0
-    )
-
-
-def _diagnose_without_solver(run: Evidence) -> list[Finding]:
-    score, greedy_returns = run.score, run.get_means("greedy/return")
+def _find_symptom(run: Evidence) -> str:
+    """Return the observation that makes the run poor, or an empty string."""
+    score, tolerance, initial = run.score, run.tolerance, run.initial_return
+    if run.solution:
+        return "The policy is below the optimum" * (run.solution.optimal_return - score > tolerance)
+    best, exploring = max(run.get_means("greedy/return")), run.late_training_return
+    earlier, threshold = max(run.get_means("greedy/return", 0, 0.75) or [score]), run.env_spec.threshold
     if _has_seen_no_goal(run):
-        return _diagnose_shortfall(run, "")
-    target = run.env_spec.threshold
-    if target is not None:
-        if target - score > max(run.tolerance, 0.5 * (target - run.initial_return)):
-            return _diagnose_shortfall(run, f"The greedy return is far below the threshold of {target:g}")
-        if score >= target:
-            return []
-    if run.late_training_return - score > run.tolerance:
-        symptom = (
-            f"The greedy return, {score:.3g}, is below the exploring return, {run.late_training_return:.3g}"
-        )
-        return _diagnose_shortfall(run, symptom)
-    training_returns = run.get_means("exploring/return")
-    varies = len(set(training_returns)) > 1
-    if (
-        varies
-        and not _has_well_sampled_model(run)
-        and run.get_means("exploring/epsilon")[0] > 0.5
-        and score <= run.initial_return + 0.02 * abs(run.initial_return)
-    ):
-        symptom = f"The greedy return, {score:.3g}, is no better than that of the first, exploratory episodes"
-        return _diagnose_shortfall(run, symptom)
-    noise = (
-        2 * run.return_deviation / math.sqrt(max(1, run.episode_counts[0]) * run.settings.seeds)
-        + run.sampling_error
-    )
-    if max(greedy_returns) - score > max(
-        run.tolerance + 1.5 * noise, 0.5 * (max(greedy_returns) - run.initial_return)
-    ):
-        symptom = f"The greedy return fell from {max(greedy_returns):.3g} (see --best) to {score:.3g}"
-        return _diagnose_shortfall(run, symptom)
-    earlier = run.get_means("greedy/return", 0, 0.75)
-    if earlier and score - max(earlier) > max(0.15 * (score - run.initial_return), 0) + noise:
-        return _diagnose_shortfall(
-            run, f"The greedy return was still rising, from {max(earlier):.3g} to {score:.3g}"
-        )
-    return list(_diagnose_coverage(run))
+        return "The return never improved"
+    if threshold is not None and score >= threshold:
+        return ""
+    if threshold is not None and threshold - score > max(tolerance, 0.5 * (threshold - initial)):
+        return f"The greedy return is far below the threshold of {threshold:g}"
+    if exploring - score > tolerance:
+        return f"The greedy return, {score:.3g}, is below the exploring return, {exploring:.3g}"
+    if best - score > max(tolerance + 1.5 * run.noise, 0.5 * (best - initial)):
+        return f"The greedy return fell from {best:.3g} (see --best) to {score:.3g}"
+    is_rising = score - earlier > max(0.15 * (score - initial), 0) + run.noise
+    return f"The greedy return was still rising, from {earlier:.3g} to {score:.3g}" * is_rising
 
 
-def _diagnose_coverage(run: Evidence) -> Iterator[Finding]:
-    """A table cannot generalize, so a better policy may lie behind any pair that it has hardly tried."""
-    settings = run.settings
-    if run.visit_counts is None or not run.env_spec.observations.finite or "exploration" in settings.unused:
-        return
-    fraction = compute_rare_fraction(run.visit_counts, run.masks, _MIN_VISITS)
-    symptom = (
-        f"{fraction:.0%} of the actions in the visited states were tried fewer than {_MIN_VISITS} times."
-    )
-    coverage = run.get_means("learning/coverage", 0.5)
-    is_growing = bool(coverage) and coverage[-1] > 1.03 * coverage[0]
-    if settings.exploration != "count" and fraction > 0.05:
-        yield Finding(
-            "coverage", f"{symptom} Use --exploration count, with more {run.budget_flag} if need be."
-        )
-    elif fraction > 0.5 or (is_growing and fraction > 0.02):
-        yield Finding("coverage", f"{symptom} {_format_budget_advice(run)}")
-    elif "alpha" not in settings.unused:
-        median_count = int(run.visit_counts[run.visit_counts > 0].median())
-        td_errors = run.get_means("learning/td_error")
-        if median_count < _MIN_MEDIAN_VISITS and td_errors[-1] > 0.1 * max(td_errors):
-            symptom = (
-                f"The TD errors are still large, and half of the pairs had at most {median_count} updates."
-            )
-            yield Finding("budget", f"{symptom} {_format_budget_advice(run)}")
-
-
-def _diagnose_missing_reward(run: Evidence) -> Finding:
-    settings, mdp = run.settings, run.env_spec.mdp
-    advice = f"more {run.budget_flag}"
-    if "exploration" not in settings.unused and settings.exploration != "count":
-        advice = "--exploration count"
-        if settings.initial_q <= 0 and run.reward_range[1] == 0:
-            advice += f", or --initial-q {float(mdp.reward.max()) if mdp else 1:g}"
-        advice += f", with more {run.budget_flag} if need be"
-    elif "exploration" in settings.unused and run.env_spec.observations.finite:
-        advice = "--agent model, which explores by visit counts"
-    return Finding("no-reward", f"No reward for reaching a goal was ever received. Try {advice}.")
-
-
-def _greedy_policy_stalls(run: Evidence) -> bool:
-    """Where no step has a negative reward, only the discount penalizes a loop."""
-    exploring_length = max(run.get_means("exploring/length", 0.9), default=math.inf)
-    is_longer = run.get_last("greedy/length") >= exploring_length
-    return run.reward_range[0] == 0 and is_longer and 2 * run.score < fmean(run.get_means("exploring/return"))
-
-
-def _diagnose_shortfall(run: Evidence, symptom: str) -> list[Finding]:
+def _find_causes(run: Evidence, symptom: str) -> Findings:
+    """Yield the causes of a poor run that have evidence, the most specific first."""
+    settings, mdp, flag = run.settings, run.env_spec.mdp, run.budget_flag
     if _has_seen_no_goal(run):
-        return [_diagnose_missing_reward(run)]
-    settings, solution, drift = run.settings, run.solution, run.late_drift_ratio
-    timeout_rate = (
-        run.get_last("exact/timeout_rate")
-        if solution
-        else float(run.get_last("greedy/length") == settings.horizon)
-    )
-    loops = solution is not None and timeout_rate > solution.outcome.timed_out + 0.3
-    rewards_are_terminal = (
-        run.env_spec.mdp is not None and not (run.env_spec.mdp.reward * ~run.env_spec.mdp.terminated).any()
-    )
-    if settings.gamma == 1 and (
-        rewards_are_terminal or (solution is None and timeout_rate == 1 and run.reward_range[0] >= 0)
-    ):
-        text = (
-            f"{symptom}. With --gamma 1 a delay costs nothing, so looping "
-            "ties with progress. Use --gamma 0.99."
-        )
-        return [Finding("gamma-high", text)]
+        advice = f"more {flag}"
+        if run.uses("exploration") and settings.exploration != "count":
+            optimism = f", or --initial-q {float(mdp.reward.max()) if mdp else 1:g}"
+            optimism *= settings.initial_q <= 0 == run.reward_range[1]
+            advice = f"--exploration count{optimism}, with more {flag} if need be"
+        elif not run.uses("exploration") and run.env_spec.observations.finite:
+            advice = "--agent model, which explores by visit counts"
+        yield "no-reward", f"No reward for reaching a goal was ever received. Try {advice}."
 
-    if solution is None and settings.gamma > 0.9 and _greedy_policy_stalls(run):
+    length, lowest_reward = run.get_last("greedy/length"), run.reward_range[0]
+    is_delay_free = mdp and not (mdp.reward * ~mdp.terminated).any()
+    times_out = not run.solution and length == settings.horizon and lowest_reward >= 0
+    if settings.gamma == 1 and (is_delay_free or times_out):
+        text = "With --gamma 1 a delay costs nothing, so looping ties with progress. Use --gamma 0.99."
+        yield "gamma-high", f"{symptom}. {text}"
+    # Where no step has a negative reward, only the discount penalizes a loop.
+    stalls = lowest_reward == 0 and length >= max(run.get_means("exploring/length", 0.9), default=math.inf)
+    is_far_below_exploring = 2 * run.score < fmean(run.get_means("exploring/return") or [math.nan])
+    if not run.solution and settings.gamma > 0.9 and stalls and is_far_below_exploring:
         text = (
             f"{symptom}, and its episodes are as long as any in late training: the greedy policy loops. "
-            f"With --gamma {settings.gamma:g}, a wasted step costs less than the noise in the values. "
-            f"Try --gamma 0.9{' --alpha-visits 0' * bool(settings.alpha_visits)}."
+            f"With --gamma {settings.gamma:g}, a wasted step costs less than the noise in the values."
         )
-        return [Finding("gamma-high", text)]
+        yield "gamma-high", f"{text} Try --gamma 0.9{' --alpha-visits 0' * bool(settings.alpha_visits)}."
 
     alpha, default_alpha = run.get_last("learning/alpha"), run.default_settings.alpha
-    has_alpha = "alpha" not in settings.unused
-    if has_alpha and alpha >= default_alpha / 2 and drift is not None and drift < 0.45:
-        text = (
-            f"alpha is too high: at {alpha:.2g} the values oscillate, and only "
-            f"{drift:.0%} of their late change "
-            f"was net change. Lower --alpha, or decay it with --alpha-end {alpha / 100:.1g}."
-        )
-        findings = [Finding("alpha-high", text)]
-    elif (
-        has_alpha
-        and settings.alpha <= default_alpha / 20
-        and not settings.alpha_visits
-        and (drift or 1) > 0.6
-    ):
-        text = (
-            f"alpha is too low: at {settings.alpha:.2g} the values were still "
-            "moving in one direction when the "
-            f"budget ran out. Raise --alpha toward {default_alpha / 5:g}."
-        )
-        findings = [Finding("alpha-low", text)]
-    else:
-        steps, mdp = run.curves["greedy/return"][-1][0], run.env_spec.mdp
-        coverage = ""
-        if mdp is not None and run.visit_counts is not None:
-            coverage = f", with {compute_coverage(run.visit_counts, mdp):.0%} of the state-action pairs tried"
-        text = (
-            f"{symptom}: learning had not converged after {steps:,} "
-            f"steps{coverage}. {_format_budget_advice(run)}"
-        )
-        findings = [Finding("budget", text)]
-    if loops:
-        text = f"The greedy policy loops: {timeout_rate:.0%} of its episodes reach the time limit."
-        findings.append(
-            Finding("loops", text + f" Raise {run.budget_flag}." * (findings[0].cause == "budget"))
-        )
-    return findings
+    drift, is_constant = run.compute_drift_ratio(), run.uses("alpha") and not settings.alpha_visits
+    if run.uses("alpha") and alpha >= default_alpha / 2 and drift < 0.45:
+        text = f"at {alpha:.2g} the values oscillate, and only {drift:.0%} of their late change was net"
+        yield "alpha-high", f"alpha is too high: {text}. Lower --alpha, or use --alpha-end {alpha / 100:.1g}."
+    if is_constant and settings.alpha <= default_alpha / 20 and not drift <= 0.6:
+        text = f"at {settings.alpha:.2g} the values were still moving in one direction at the end"
+        yield "alpha-low", f"alpha is too low: {text}. Raise --alpha toward {default_alpha / 5:g}."
+
+    text = f"{symptom}: learning had not converged after {run.step_count:,} steps"
+    if mdp is not None and run.visit_counts is not None:
+        text += f", with {compute_coverage(run.visit_counts, mdp):.0%} of the state-action pairs tried"
+    yield "budget", f"{text}. {_format_budget_advice(run)}"
 
 
-def _diagnose_epsilon(run: Evidence) -> Iterator[Finding]:
-    epsilon, exploring_return = run.get_last("exploring/epsilon"), run.late_training_return
-    # An agent with no step size learns the same from any behavior, so a high ε is no fault.
-    if (
-        epsilon >= 0.25
-        and "alpha" not in run.settings.unused
-        and run.score - exploring_return > run.tolerance
-    ):
+def _format_budget_advice(run: Evidence) -> str:
+    advice, env_count = f"Raise {run.budget_flag}", run.settings.num_envs
+    if env_count > max(8, run.default_settings.num_envs) and (steps := run.step_count // env_count) < 1000:
+        return f"{advice}, or lower --num-envs: each environment took only {steps:,} steps."
+    suits_model = run.uses("planning_steps") and run.env_spec.observations.finite
+    return f"{advice}{', or use --agent model, which needs fewer steps' * suits_model}."
+
+
+def _check_coverage(run: Evidence) -> Findings:
+    """A table cannot generalize, so a better policy may lie behind any pair that it has hardly tried."""
+    counts, is_table = run.visit_counts, run.env_spec.observations.finite and run.uses("exploration")
+    if run.solution or run.score >= (run.env_spec.threshold or math.inf) or counts is None or not is_table:
+        return
+    fraction = compute_rare_fraction(counts, run.masks, _MIN_VISITS)
+    coverage = run.get_means("learning/coverage", 0.5)
+    text = f"{fraction:.0%} of the actions in the visited states were tried fewer than {_MIN_VISITS} times."
+    median_count, td_errors = int(counts[counts > 0].median()), run.get_means("learning/td_error")
+    if run.settings.exploration != "count" and fraction > 0.05:
+        yield "coverage", f"{text} Use --exploration count, with more {run.budget_flag} if need be."
+    elif fraction > 0.5 or (fraction > 0.02 and coverage and coverage[-1] > 1.03 * coverage[0]):
+        yield "coverage", f"{text} {_format_budget_advice(run)}"
+    elif run.uses("alpha") and median_count < _MIN_MEDIAN_VISITS and td_errors[-1] > 0.1 * max(td_errors):
+        text = f"The TD errors are still large, and half of the pairs had at most {median_count} updates."
+        yield "budget", f"{text} {_format_budget_advice(run)}"
+
+
+def _check_epsilon(run: Evidence) -> Findings:
+    """An agent with no step size learns the same from any behavior, so for it a high ε is no fault."""
+    epsilon, exploring = run.get_last("exploring/epsilon"), run.late_training_return
+    if epsilon >= 0.25 and run.uses("alpha") and run.score - exploring > run.tolerance:
         flag = "--epsilon-decay" if run.settings.epsilon_decay else "--epsilon-end"
-        yield Finding(
-            "epsilon-high",
-            f"epsilon is still {epsilon:.2g}, so the exploring return stays at {exploring_return:.3g}, while "
-            f"the greedy policy returns {run.score:.3g}. Lower {flag}.",
-        )
+        text = f"epsilon is still {epsilon:.2g}, so the exploring return stays at {exploring:.3g}"
+        yield "epsilon-high", f"{text}, while the greedy policy returns {run.score:.3g}. Lower {flag}."
+
+
+def _check_baselines(run: Evidence) -> Findings:
+    """A constant action or a rule may be optimal, so a tie is a finding only with the random policy."""
+    intervals = run.result.get("baseline_intervals")  # exact baselines have none
+    own_margin = 0 if run.solution else (run.result["greedy_interval"] or [math.inf])[-1] - run.score
+    for name, mean in sorted(run.result.get("baselines", {}).items(), key=lambda item: -item[1]):
+        margin = (intervals[name] or [math.inf])[-1] - mean if intervals else 0
+        is_below = mean - run.score > math.hypot(margin, own_margin) + 0.01 * abs(mean)
+        if is_below or (name == "random" and run.score < mean + min(margin, run.tolerance)):
+            text = f"The greedy return, {run.score:.4g}, is no better than that of {_BASELINE_NAMES[name]}"
+            yield "baseline", f"{text}, {mean:.4g}. Try:\n{_format_better_command(run)}"
+            return
+
+
+def _format_better_command(run: Evidence) -> str:
+    """Return a default run on the same problem: with an agent that uses data better, or a larger budget."""
+    values = serialize_settings(run.settings)
+    values = {name: x for name, x in values.items() if FIELDS[name].section == "problem" or FIELDS[name].code}
+    if run.uses("planning_steps"):  # a table
+        values["agent"] = "model" if run.env_spec.observations.finite else "mlp"
+    else:
+        values["steps"] = 4 * run.step_count
+    words = ["qtorch", "train"]
+    for name, value in values.items():
+        items = [f"{key}={x}" for key, x in value.items()] if isinstance(value, dict) else [value]
+        if isinstance(value, tuple):
+            items = list(value) if FIELDS[name].repeatable_flag else [",".join(value)]
+        for item in items if value != getattr(Settings, name) else ():
+            words += [format_flag(name), str(item)]
+    return shlex.join(words)

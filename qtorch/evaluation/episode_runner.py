@@ -122,7 +122,7 @@ class EpisodeRunner:
         self._act: Callable[[], None] = partial(_act_eagerly, q_function, buffers)
         if kernels.q_function is not None:
             self._act = backend.bind(_act, kernels, shape).step
-        self._complete_step = backend.bind(_complete_step, kernels, shape).step
+        self._complete_step = backend.bind(_complete_step, kernels._replace(q_function=None), shape).step
 
     def reset(self, seed: int, wrapper_state: StateDict) -> None:
         self.env.reset(seed, wrapper_state)

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ class Evidence:
     settings: Settings
     default_settings: Settings
     curves: Curves
-    value_frames: list[tuple[int, Tensor]]  # a step, and the first learner's state values
+    result: dict[str, Any]  # the scores and the baselines, as in result.json
+    late_values: list[Tensor]  # the first learner's state values, from about half of the run onward
     solution: Solution | None
     reward_range: tuple[float, float]  # the lowest and highest reward that a typical learner received
     stopped_early: bool
@@ -27,68 +28,40 @@ class Evidence:
     termination_counts: Tensor | None  # [S]
     masks: Tensor | None  # [S, A]
     episode_counts: list[int]  # of the last two evaluations
-    return_deviation: float  # between the final evaluation's episodes
+
+    def __post_init__(self) -> None:
+        self.step_count = self.curves["greedy/return"][-1][0]
+        self.budget_flag = "--episodes" if self.settings.episodes else "--steps"
+        self.score = self.get_last("exact/return" if self.solution else "greedy/return")
+        # The first 5% of training are close to random play.
+        first_returns = self.get_means("exploring/return", 0, 0.05) or self.get_means("exploring/return")[:1]
+        self.initial_return = fmean(first_returns or [self.score])
+        self.late_training_return = fmean(self.get_means("exploring/return", 0.9) or [math.nan])
+        # Two standard errors of the last two evaluations.
+        deviation = fmean(self.get_means("greedy/return_std", 1) or [0])
+        errors = [2 * deviation / math.sqrt(max(1, n) * self.settings.seeds) for n in self.episode_counts]
+        self.noise = sum(errors)
+        # A difference in return that is too small to report. It is proportional to the rewards.
+        self.tolerance = 0.2 * max(abs(self.score), abs(self.score - self.initial_return)) + errors[1]
+        if self.solution and self.env_spec.mdp:
+            rewards, optimum = self.env_spec.mdp.reward, abs(self.solution.optimal_return)
+            self.tolerance = max(
+                0.05 * optimum, 0.02 * float(rewards.max()), 1e-9 * float(rewards.abs().max())
+            )
 
     def get_means(self, tag: str, start: float = 0, stop: float = 1) -> list[float]:
         """Return a curve's means within a range of fractions of the run."""
-        last_step = self.curves["greedy/return"][-1][0]
-        return [
-            mean
-            for step, mean, _ in self.curves.get(tag, [])
-            if start * last_step <= step <= stop * last_step
-        ]
+        return [mean for step, mean, _ in self.curves.get(tag, []) if start <= step / self.step_count <= stop]
 
     def get_last(self, tag: str) -> float:
         return (self.get_means(tag) or [math.nan])[-1]
 
-    @property
-    def budget_flag(self) -> str:
-        return "--episodes" if self.settings.episodes else "--steps"
+    def uses(self, setting: str) -> bool:
+        return setting not in self.settings.unused
 
-    @cached_property
-    def score(self) -> float:
-        return self.get_last("exact/return" if self.solution else "greedy/return")
-
-    @cached_property
-    def initial_return(self) -> float:
-        """The mean return in the first 5% of training, which is close to that of random play."""
-        return fmean(
-            self.get_means("exploring/return", 0, 0.05)
-            or self.get_means("exploring/return")[:1]
-            or [self.score]
-        )
-
-    @cached_property
-    def late_training_return(self) -> float:
-        return fmean(self.get_means("exploring/return", 0.9) or [math.nan])
-
-    @cached_property
-    def sampling_error(self) -> float:
-        """Two standard errors of the final score."""
-        return (
-            0.0
-            if self.solution
-            else 2 * self.return_deviation / math.sqrt(self.episode_counts[1] * self.settings.seeds)
-        )
-
-    @cached_property
-    def tolerance(self) -> float:
-        """A difference in return that is too small to report. It is proportional to the rewards."""
-        if self.solution is None or self.env_spec.mdp is None:
-            magnitude = max(abs(self.score), abs(self.score - self.initial_return))
-            return 0.2 * magnitude + self.sampling_error
-        rewards = self.env_spec.mdp.reward
-        return max(
-            0.05 * abs(self.solution.optimal_return),
-            0.02 * float(rewards.max()),
-            1e-9 * float(rewards.abs().max()),
-        )
-
-    @cached_property
-    def late_drift_ratio(self) -> float | None:
-        """The values' net change over their total change in the second half: 1 if they move one way."""
-        frames = self.value_frames
-        late = [values.nan_to_num() for step, values in frames if 2.2 * step >= frames[-1][0]]
-        if len(late) < 4 or (total_change := float(torch.stack(late).diff(dim=0).abs().sum())) == 0:
-            return None
-        return float((late[-1] - late[0]).abs().sum()) / total_change
+    def compute_drift_ratio(self) -> float:
+        """Return the late values' net change over their total change: 1 if they move one way; or NaN."""
+        if len(self.late_values) < 4:
+            return math.nan
+        changes = torch.stack(self.late_values).nan_to_num().diff(dim=0)
+        return float(changes.sum(0).abs().sum() / changes.abs().sum())

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+BASELINE_LABELS = {"random": "random policy", "constant": "best constant", "custom": "your rule"}
+
 
 def escape_control_characters(text: object) -> str:
     """Replace control characters, except newlines, with escapes that a terminal does not interpret."""
@@ -35,6 +37,10 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: 
     )
 
 
+def _format_interval(interval: Sequence[float] | None) -> str:
+    return "; 95% interval {:.4g} to {:.4g}".format(*interval) if interval else ""
+
+
 def format_scores(result: Mapping[str, Any]) -> list[str]:
     """Return a line for each score that `result` holds. `train`, `eval` and `solve` all print these."""
 
@@ -58,7 +64,18 @@ def format_scores(result: Mapping[str, Any]) -> list[str]:
     if "greedy_return" in result:
         note = f" over {result['eval_episodes']:,} episodes"
         note += "" if "optimal_return" in result else f" of at most {result['horizon']:,} steps"
-        rows.append(("greedy return", format_mean("greedy_return") + note))
+        rows.append(
+            (
+                "greedy return",
+                format_mean("greedy_return") + note + _format_interval(result.get("greedy_interval")),
+            )
+        )
+    for name, value in result.get("baselines", {}).items():
+        note = f", always action {result['constant_action']}" if name == "constant" else ""
+        interval = _format_interval(result.get("baseline_intervals", {}).get(name))
+        rows.append((BASELINE_LABELS[name], f"{value:.5g}{note}{interval}"))
+    if "baseline_error" in result:
+        rows.append(("baselines", f"failed: {result['baseline_error']}"))
     if "threshold" in result and "optimal_return" not in result:
         rows.append(("solved at", f"{result['threshold']:g}, by Gymnasium's threshold"))
     if "success_rate" in result:
@@ -88,6 +105,11 @@ def format_summary(result: Mapping[str, Any]) -> list[str]:
 
 
 def format_diagnosis(result: Mapping[str, Any]) -> list[str]:
-    """Return a list item for each finding."""
-    findings = result["diagnosis"].values()
-    return [textwrap.fill(text, 100, initial_indent="  - ", subsequent_indent="    ") for text in findings]
+    """Return a list item for each finding. Its second line is a command, which is not wrapped."""
+    lines = []
+    for text, *commands in map(str.splitlines, result["diagnosis"].values()):
+        lines += textwrap.wrap(
+            text, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
+        )
+        lines += [f"      {command}" for command in commands]
+    return lines

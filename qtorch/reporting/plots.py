@@ -76,7 +76,7 @@ def plot_lines(
         if line.spread is not None:
             below, above = np.broadcast_to(line.spread, (2, len(line.y)))
             axes.fill_between(line.x, line.y - below, line.y + above, color=color, alpha=0.15, linewidth=0)
-    for level, dash in zip(known_levels.values(), cycle(_DASHES)):
+    for level, dash in zip(known_levels.values(), cycle((*_DASHES, (0, (8, 4))))):
         handles.append(axes.axhline(level, color="0.35", linewidth=0.8, linestyle=dash, zorder=1))
     labels = [escape_label(_LONG_LABEL.sub(r"\1…\2", label)) for label in (*lines, *known_levels)]
     axes.legend(handles, labels, fontsize="small").set_in_layout(False)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from qtorch.evaluation.exact import ExactEvaluator
+from qtorch.evaluation.rollouts import compute_interval
 from qtorch.types import EnvSpec, Metrics
 
 _RESULT_KEYS = {
@@ -30,4 +31,5 @@ def describe_scores(metrics: Metrics, episode_count: int) -> dict[str, Any]:
     scores = {key: metrics[tag] for tag, key in _RESULT_KEYS.items() if tag in metrics}
     each_learner = {key: values.tolist() for key, values in scores.items()}
     means = {key: float(values.nanmean()) for key, values in scores.items()}
-    return means | {"eval_episodes": episode_count, "each_learner": each_learner}
+    interval = compute_interval(metrics, episode_count)
+    return means | {"greedy_interval": interval, "eval_episodes": episode_count, "each_learner": each_learner}

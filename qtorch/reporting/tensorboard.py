@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from PIL.Image import Image, Quantize
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.compat.proto.types_pb2 import DT_STRING
-from tensorboard.plugins.custom_scalar import layout_pb2
-from tensorboard.plugins.custom_scalar import metadata as layout_metadata
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from qtorch.config.schema import Settings, serialize_settings
@@ -37,7 +35,12 @@ _MAX_TEXT_LENGTH = 8000
 Hyperparameters = Mapping[str, float | str]
 
 
-def _create_hyperparameters(settings: Settings) -> Hyperparameters:
+def _escape_text(text: str) -> str:
+    """Protocol buffers refuse the lone surrogates that stand for a file name's undecodable bytes."""
+    return escape_control_characters(text[:_MAX_TEXT_LENGTH]).encode(errors="replace").decode()
+
+
+def _list_settings(settings: Settings) -> Hyperparameters:
     values: dict[str, Any] = serialize_settings(settings)
     values.pop("map", None)
     values |= {f"env.{name}": value for name, value in values.pop("env_args", {}).items()}
@@ -72,13 +75,9 @@ class EventLog:
             # START makes a running TensorBoard discard what it has read from first_step on. It ignores the
             # first START of a run, and the files of format 1 have none.
             for _ in range(2):
-                self._add_event(
-                    step=0 if is_empty else first_step, session_log=SessionLog(status=SessionLog.START)
-                )
+                self._add_event(step=0 if is_empty else first_step, session_log={"status": "START"})
         if is_empty:
-            self._add_event(
-                summary=_create_hparams_summary(hyperparameters or _create_hyperparameters(settings))
-            )
+            self._add_event(summary=_create_hparams_summary(hyperparameters or _list_settings(settings)))
             self.add_text("settings", 0, format_toml(settings))
             if self._has_bands:
                 self._add_event(summary=_create_band_layout())
@@ -92,7 +91,7 @@ class EventLog:
             points = {**points, SCORE_TAG: score}
         summary, step = Summary(), 0
         for tag, (step, mean, deviation) in points.items():  # noqa: B007
-            summary.value.add(tag=tag, simple_value=mean)
+            summary.value.add(tag=_escape_text(tag), simple_value=mean)
             if self._has_bands and tag in _BANDED_TAGS:
                 summary.value.add(tag=f"spread/{tag}/low", simple_value=mean - deviation)
                 summary.value.add(tag=f"spread/{tag}/high", simple_value=mean + deviation)
@@ -100,8 +99,7 @@ class EventLog:
 
     def add_text(self, tag: str, step: int, text: str) -> None:
         # Indented lines are a code block, so TensorBoard does not interpret them as Markdown.
-        lines = escape_control_characters(text[:_MAX_TEXT_LENGTH]).splitlines()
-        code_block = "\n".join(f"    {line}" for line in lines).encode(errors="replace")
+        code_block = "\n".join(f"    {line}" for line in _escape_text(text).splitlines()).encode()
         self._add_event(step=step, summary=_create_plugin_summary(tag, "text", tensor=code_block))
 
     def add_result(self, result: Mapping[str, Any]) -> None:
@@ -154,7 +152,7 @@ def _truncate_event_files(directory: Path, sizes: Mapping[str, int]) -> dict[Pat
 
 def _create_plugin_summary(tag: str, plugin_name: str, metadata: bytes = b"", tensor: bytes = b"") -> Summary:
     summary = Summary()
-    value = summary.value.add(tag=tag, tensor={"dtype": DT_STRING, "string_val": [tensor]})
+    value = summary.value.add(tag=tag, tensor={"dtype": "DT_STRING", "string_val": [tensor]})
     value.metadata.plugin_data.plugin_name, value.metadata.plugin_data.content = plugin_name, metadata
     return summary
 
@@ -167,9 +165,9 @@ def _create_hparams_summary(hyperparameters: Hyperparameters) -> Summary:
     data = HParamsPluginData()
     data.session_start_info.start_time_secs = time.time()
     for name, value in hyperparameters.items():
-        entry = data.session_start_info.hparams[name]
+        entry = data.session_start_info.hparams[_escape_text(name)]
         if isinstance(value, str):
-            entry.string_value = value[:100].encode(errors="replace").decode()
+            entry.string_value = _escape_text(value[:100])
         else:
             entry.number_value = value
     return _create_plugin_summary("_hparams_/session_start_info", "hparams", data.SerializeToString())
@@ -177,14 +175,11 @@ def _create_hparams_summary(hyperparameters: Hyperparameters) -> Summary:
 
 def _create_band_layout() -> Summary:
     """Make the Custom Scalars tab draw each mean inside its band."""
-    charts = []
-    for tag in _CHARTED_TAGS:
-        series = layout_pb2.MarginChartContent.Series(
-            value=tag, lower=f"spread/{tag}/low", upper=f"spread/{tag}/high"
-        )
-        charts.append(layout_pb2.Chart(title=tag, margin=layout_pb2.MarginChartContent(series=[series])))
-    category = layout_pb2.Category(title="mean and standard deviation over learners", chart=charts)
-    layout = layout_pb2.Layout(category=[category]).SerializeToString()
+    series = [
+        {"value": tag, "lower": f"spread/{tag}/low", "upper": f"spread/{tag}/high"} for tag in _CHARTED_TAGS
+    ]
+    charts = [{"title": each["value"], "margin": {"series": [each]}} for each in series]
+    layout = Layout(category=[{"title": "mean and standard deviation over learners", "chart": charts}])
     return _create_plugin_summary(
-        layout_metadata.CONFIG_SUMMARY_TAG, layout_metadata.PLUGIN_NAME, tensor=layout
+        "custom_scalars__config__", "custom_scalars", tensor=layout.SerializeToString()
     )

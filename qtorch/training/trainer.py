@@ -160,10 +160,12 @@ class Trainer:
         if self.failures.add(reasons):
             self.collector.schedule.stop(self.failures.get_mask())
 
+    def get_evaluation_seed(self, is_final: bool) -> int:
+        return derive_seed(self._settings.seed, 1, self.collector.vector_step_count, is_final)
+
     def _evaluate(self, progress: float) -> Metrics:
         collector, settings, is_final = self.collector, self._settings, progress == 1
-        seed = derive_seed(settings.seed, 1, collector.vector_step_count, is_final)
-        wrapper_state = self.env.get_wrapper_state()
+        seed, wrapper_state = self.get_evaluation_seed(is_final), self.env.get_wrapper_state()
         metrics = self.evaluator.evaluate_in_training(seed, wrapper_state, self.step, progress)
         if not metrics:
             return {}

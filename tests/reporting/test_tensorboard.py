@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from builders import CHILD_ENV, Corridor
+from builders import CHILD_ENV, ConstantAgent, Corridor
 from tensorboard import context
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
@@ -117,3 +117,14 @@ def test_training_logs_images_without_importing_matplotlib():
     command = [sys.executable, "-c", code, "train", "--steps", "2000", "--out", "logs/run"]
     assert subprocess.run(command, env=CHILD_ENV, capture_output=True).returncode == 0
     assert load_runs("logs").Tensors("run", "policy/visits")[-1].step == 2000
+
+
+def test_any_name_of_an_agents_scalar_is_logged():
+    class Agent(ConstantAgent):
+        def get_metrics(self):
+            return {"<b>$a$ é": 1, "b\x1b[2J\udcff": 2, "infinite": float("inf")}
+
+    run = qtorch.train(env=Corridor, agent=Agent, steps=100, out="logs/run")
+    tags = {tag for tag in load_runs("logs").Runs()["run"]["tensors"] if tag.startswith("agent/")}
+    assert tags == {"agent/<b>$a$ é", "agent/b\\x1b[2J?", "agent/infinite"}
+    assert qtorch.evaluate(run, env=Corridor, agent=Agent)["greedy_return"] == 1
