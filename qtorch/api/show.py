@@ -31,7 +31,7 @@ from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import RESULT, PathLike, create_directory, create_subdirectory
 from qtorch.types import Curves
 
-_FINITE_STEP_MILLISECONDS, _CONTINUOUS_STEP_MILLISECONDS = 300, 80
+_FRAME_MILLISECONDS, _CONTINUOUS_FRAME_MILLISECONDS = 300, 80
 
 
 def show(*runs: PathLike, out: PathLike | None = None, **options: Any) -> str:
@@ -91,18 +91,15 @@ def _show_run(
             yield f"\nGreedy policy ({layout.legend}):\n{format_policy(layout, frame.action, visits)}"
         for name in ("values", "visits") if frames else ():
             images = animate_states(layout, create_views(layout, frames, of_visits=name == "visits"))
-            animations.save_animation(images, directory / f"{name}.gif", _FINITE_STEP_MILLISECONDS)
+            animations.save_animation(images, directory / f"{name}.gif", _FRAME_MILLISECONDS)
         if not episode and layout.kind != "ranking":
-            *path, last = layout.get_indices(
-                animations.record_greedy_path(env_spec, settings, policy)
-            ).tolist()
+            observations = animations.record_greedy_path(env_spec, settings, policy)
+            *path, last = layout.get_indices(observations).tolist()
             path = [*path[:: 1 + len(path) // animations.MAX_FRAMES], last]
             episode = animate_states(layout, [view._replace(title="One greedy episode")], path)
     plots.save_figure(figure, directory / "curve.png")
     if episode:
-        duration = (
-            _FINITE_STEP_MILLISECONDS if env_spec.observations.finite else _CONTINUOUS_STEP_MILLISECONDS
-        )
+        duration = _FRAME_MILLISECONDS if env_spec.observations.finite else _CONTINUOUS_FRAME_MILLISECONDS
         animations.save_animation(episode, directory / "play.gif", duration)
     yield f"\nIn {directory}: {', '.join(sorted(path.name for path in directory.iterdir()))}"
     if not episode:

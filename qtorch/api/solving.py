@@ -24,14 +24,9 @@ def load_and_solve(env: Any, **options: Any) -> tuple[EnvSpec, dict[str, Any]]:
     overrides = parse_settings({"env": env} | options)
     env_spec = load_env(overrides)
     if env_spec.mdp is None:
-        reason = (
-            "runs on the Gymnasium backend, so its model is not known"
-            if env_spec.uses_gymnasium
-            else "has continuous states"
-        )
-        raise UsageError(
-            f"{env_spec.name} {reason}; the solver needs a finite MDP, such as a map, FrozenLake or Taxi"
-        )
+        reason = "runs on the Gymnasium backend" if env_spec.uses_gymnasium else "has continuous states"
+        advice = "the solver needs a known, finite MDP, such as a map, FrozenLake or Taxi"
+        raise UsageError(f"{env_spec.name} {reason}; {advice}")
     evaluator = ExactEvaluator(env_spec, [create_plan(overrides, env_spec).settings], in_training=False)
     with limit_torch_threads(1):
         solution = evaluator.solution
@@ -41,9 +36,6 @@ def load_and_solve(env: Any, **options: Any) -> tuple[EnvSpec, dict[str, Any]]:
     result |= describe_optimum(env_spec, evaluator)
     result["start_value"] = float(env_spec.mdp.start @ solution.q.amax(-1))
     if env_spec.mdp.goals is not None:
-        result |= {
-            "success_rate": float(solution.outcome.success),
-            "trap_rate": float(solution.outcome.trapped),
-        }
+        result.update(success_rate=float(solution.outcome.success), trap_rate=float(solution.outcome.trapped))
     observed = slice(env_spec.observations.size)  # aliased states come last
     return env_spec, result | {"q": solution.q[observed], "policy": solution.policy[observed]}

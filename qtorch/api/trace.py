@@ -5,24 +5,17 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qtorch.agents.tabular.q_table import format_states
 from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.schema import parse_settings
 from qtorch.kernels.discretizer import compute_states
 from qtorch.kernels.targets import best_value
-from qtorch.training.callbacks import Observer
 from qtorch.training.collector import Collector
 from qtorch.training.plan import create_plan
-from qtorch.types import EnvRequest, Transition
+from qtorch.types import EnvRequest
 
 _MAX_SKIPPED_UPDATES = 20_000
-
-
-class _LatestTransition(Observer):
-    def on_transition(self, transition: Transition, active: Tensor) -> None:
-        self.transition = transition
 
 
 def _format_operand(number: float) -> str:
@@ -31,23 +24,21 @@ def _format_operand(number: float) -> str:
 
 def trace(updates: int = 8, **flags: Any) -> Iterator[str]:
     """Yield the first updates. If none of them changes the table, continue to the first ones that do."""
-    plan = create_plan(
-        parse_settings({"alpha": 0.1} | flags | {"num_envs": 1, "exploration": "epsilon-greedy"})
-    )
-    env_spec, settings, observer = plan.env_spec, plan.settings, _LatestTransition()
+    fixed = {"num_envs": 1, "exploration": "epsilon-greedy", "backend": "eager"}
+    plan = create_plan(parse_settings({"alpha": 0.1} | flags | fixed))
+    env_spec, settings = plan.env_spec, plan.settings
     request = EnvRequest(1, 1, settings.max_episode_steps, settings.seed, torch.device("cpu"))
     with closing(env_spec.build(request)) as env:
-        collector = Collector(plan, [settings], env, [observer], None)
+        collector = Collector(plan, [settings], env, [], None)
         assert isinstance(collector.agent, TableAgent)
         indexer, q = collector.agent.q_function.indexer, collector.agent.q_function.table.values
         previous_q, change_count, skipped_count = q.clone(), 0, 0
         yield f"Q(s,a) = Q(s,a) + alpha * (r + gamma * max Q(s',.) - Q(s,a)), on {env_spec.name}"
         for number in range(1, updates + _MAX_SKIPPED_UPDATES):
             collector.run(1)
-            step = observer.transition
-            state, next_state = (
-                int(compute_states(indexer, x)) for x in (step.observation, step.next_observation)
-            )
+            step = env.buffers.copy_transition()
+            states = compute_states(indexer, torch.cat([step.observation[0], step.next_observation[0]]))
+            state, next_state = states.tolist()
             action, reward = int(step.action), float(step.reward)
             old_value, new_value = float(previous_q[state, action]), float(q[state, action])
             mask = None if step.next_mask is None else step.next_mask[0, 0]
@@ -60,9 +51,7 @@ def trace(updates: int = 8, **flags: Any) -> Iterator[str]:
                 yield f"\n... {skipped_count:,} updates change nothing ..."
             change_count, skipped_count = change_count + (new_value != old_value), 0
             ending = ", terminated" if step.terminated else ", truncated" if step.done else ""
-            label, next_label = format_states(
-                env_spec.observations, settings, torch.tensor([state, next_state])
-            )
+            label, next_label = format_states(env_spec.observations, settings, states)
             name, old = env_spec.action_labels[action], _format_operand(old_value)
             yield f"\n{number}. state {label}, {name}: reward {reward:g}, state {next_label}{ending}"
             yield (
