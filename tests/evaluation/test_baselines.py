@@ -44,7 +44,7 @@ def test_interval_matches_the_table_of_students_distribution(count, quantile):
         "greedy/return_std": returns.std(correction=0)[None],
     }
     for low, high in (compute_interval({"greedy/return": returns}, 1), compute_interval(one_learner, count)):
-        assert ((low + high) / 2, (high - low) / 2) == pytest.approx((returns.mean(), margin), rel=0.015)
+        assert ((low + high) / 2, (high - low) / 2) == pytest.approx(((count - 1) / 2, margin), rel=0.015)
     assert compute_interval(one_learner, 1) is None
 
 
@@ -85,15 +85,17 @@ def test_rule_on_a_tensor_environment_gets_gymnasiums_observation():
 
 
 def test_run_below_the_users_rule_prints_a_command_that_runs(capsys):
-    Path("my rule.py").write_text("def choose(state):\n    return 2 if state < 3 else 1\n")
-    flags = ["--env", "grid", "--env-arg", "goal_reward=20", "--baseline", "my rule.py:choose"]
-    assert main(["train", *flags, "--steps", "20", "--out", "run"]) == 0
+    Path("my rule.py").write_text(
+        "def choose(state):\n    return 0 if state == 36 else 1 + (state % 12 == 11)\n"
+    )
+    flags = ["--env", "CliffWalking-v1", "--env-arg", "is_slippery=False", "--baseline", "my rule.py:choose"]
+    assert main(["train", *flags, "--steps", "300", "--out", "run"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert "your rule 19.5" in lines
+    assert "your rule -13" in lines
     (command,) = (shlex.split(line)[1:] for line in lines if line.startswith("qtorch train"))
     assert main([*command, "--out", "next"]) == 0
     result = json.loads(Path("next/result.json").read_text())
-    assert (result["exact_return"], result["diagnosis"]) == (pytest.approx(19.5), {})
+    assert (result["exact_return"], result["diagnosis"]) == (-13, {})
     assert qtorch.evaluate("run")["greedy_interval"]  # the rule need not be named again
 
 
