@@ -195,7 +195,7 @@ def test_a_gymnasium_run_limits_instances_and_evaluation_steps(agent):
 
     result = train(agent=agent, env=CountedCorridor, steps=2000, max_episode_steps=50).result
     assert counts["instances"] <= 12 and 0 < result["eval_steps"] <= 600
-    assert counts["steps"] - 2000 - result["eval_steps"] in (0, 1)  # loading may take one step
+    assert counts["steps"] - 2000 - result["eval_steps"] == 2 * 17  # loading probes two instances
 
 
 def test_the_learner_count_does_not_change_the_default_settings():
