@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
+    from qtorch.agents.dqn.networks import QNetwork as QNetwork
+    from qtorch.agents.dqn.replay import ReplayBuffer as ReplayBuffer
     from qtorch.agents.tabular.rules import register_rule as register_rule
     from qtorch.api.evaluating import evaluate as evaluate
     from qtorch.api.exporting import export as export
@@ -17,9 +19,12 @@ if TYPE_CHECKING:
     from qtorch.api.solving import solve as solve
     from qtorch.api.training import Run as Run
     from qtorch.api.training import train as train
+    from qtorch.api.vector_env import make_vector_env as make_vector_env
     from qtorch.errors import UsageError as UsageError
     from qtorch.inference.policy import Policy as Policy
     from qtorch.kernels.exploration import epsilon_greedy as epsilon_greedy
+    from qtorch.kernels.exploration import select_greedy_action as select_greedy_action
+    from qtorch.kernels.rows import get_action_value as get_action_value
     from qtorch.kernels.targets import best_value as best_value
     from qtorch.kernels.targets import td_target as td_target
     from qtorch.mdp.finite_mdp import FiniteMDP as FiniteMDP
@@ -32,7 +37,11 @@ if TYPE_CHECKING:
 
 _PUBLIC = {
     "agents.tabular.rules": ["register_rule"],
-    "kernels.exploration": ["epsilon_greedy"],
+    "kernels.exploration": ["epsilon_greedy", "select_greedy_action"],
+    "kernels.rows": ["get_action_value"],
+    "agents.dqn.networks": ["QNetwork"],
+    "agents.dqn.replay": ["ReplayBuffer"],
+    "api.vector_env": ["make_vector_env"],
     "kernels.targets": ["best_value", "td_target"],
     "types": ["Agent", "Setup", "Transition"],
     "errors": ["UsageError"],

@@ -1,7 +1,10 @@
 """The exceptions that qtorch raises, and the phrases that their messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
 
@@ -40,3 +43,16 @@ def require_indices(name: str, indices: Any, stop: Any, start: Any = 0) -> None:
     """Check a stored tensor that a kernel will use unchecked. The bounds may be tensors that broadcast."""
     if not ((indices >= start) & (indices < stop)).all():
         raise ValueError(f"{name} has an index that is out of range")
+
+
+@contextmanager
+def report_user_errors(name: str, situation: str) -> Iterator[None]:
+    """Turn an exception in a user's code into one message, with the line that the user's code was at."""
+    try:
+        yield
+    except Exception as error:
+        frames = extract_tb(error.__traceback__)[2:]
+        frame = next((each for each in frames if "site-packages" not in each.filename), None)
+        location = f" at {Path(frame.filename).name}:{frame.lineno}" if frame else ""
+        summary = " ".join(str(error).split())[:300]
+        raise UsageError(f"{name} raised {type(error).__name__}{location} {situation}: {summary}") from error

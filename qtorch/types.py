@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qtorch.config.schema import Settings
+from qtorch.errors import UsageError
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.primitives import Batch, Static, Value, load
 from qtorch.kernels.random import RandomStream
@@ -37,6 +38,35 @@ class Transition(NamedTuple):
     next_mask: Tensor | None  # [L, N, A]: the actions allowed at next_observation
 
 
+class TransitionBatch(NamedTuple):
+    """B returns of k ≤ n steps. All are [L, B], except continuous observations and the mask."""
+
+    observation: Tensor
+    action: Tensor
+    reward: Tensor  # r₁ + γ·r₂ + ... + γ^(k−1)·r_k
+    discount: Tensor  # γ^k, or 0 if the episode terminated
+    next_observation: Tensor
+    next_mask: Tensor | None = None  # [L, B, A]
+    weight: Tensor | None = None  # of each sample's loss; the learner applies it
+
+
+class NetworkFunction(Protocol):
+    """A network as a loss receives it. Its values are in the reward's unit."""
+
+    @property
+    def value_scale(self) -> Tensor:
+        """The typical spread of the values, [L, 1]."""
+
+    def __call__(self, observation: Tensor) -> Tensor:
+        """Return the Q-values, [L, B, A]."""
+
+    def quantiles(self, observation: Tensor) -> Tensor:
+        """Return the K outputs for each action, [L, B, A, K], whose mean is Q."""
+
+
+type Loss = Callable[[TransitionBatch, NetworkFunction, NetworkFunction], Tensor]  # returns [L, B]
+
+
 class StepBuffers(NamedTuple):
     """The tensors through which an environment and an agent exchange a step. They are updated in place."""
 
@@ -58,9 +88,22 @@ class StepBuffers(NamedTuple):
     def get_next_mask(self, lane: Value) -> Row:
         return gather_row(self.masks, load(self.next_mask_index, lane), self.action_count)
 
-    def copy_transition(self) -> Transition:
+    def set_action(self, action: Any, source: str) -> None:
+        """Check a user's actions, because kernels index with them. `source` starts the message."""
+        shape = self.action.shape
+        if not isinstance(action, Tensor) or action.shape != shape or action.is_floating_point():
+            actual = (
+                f"{action.dtype} {list(action.shape)}" if torch.is_tensor(action) else type(action).__name__
+            )
+            raise UsageError(f"{source} {actual}; actions are an integer tensor [L, N] = {list(shape)}")
+        for value in map(int, action.aminmax()):
+            if not 0 <= value < self.action_count:
+                raise UsageError(f"{source} the action {value}; actions are 0 to {self.action_count - 1}")
+        self.action.copy_(action)
+
+    def copy_transition(self, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Transition:
         tensors = (self.previous_observation, self.action, self.reward, self.next_observation)
-        copies = (tensor.clone() for tensor in (*tensors, self.terminated, self.done))
+        copies = map(copy, (*tensors, self.terminated, self.done))
         return Transition._make((*copies, None if self.masks is None else self.get_next_mask(None)))
 
 
@@ -108,9 +151,7 @@ class Setup:
     backend: Backend
     masked: bool = False  # whether the environment gives action masks
     network: Any = None  # the class or function that `settings.network` names
-    loss: Any = (
-        None  # the function that `settings.loss` names; None for a built-in one, and in a loaded policy
-    )
+    loss: Loss | None = None  # the function that `settings.loss` names, unless it is built in
 
     @property
     def learners(self) -> int:
@@ -180,18 +221,9 @@ class KernelAgent(Protocol):
         """Learn from any buffered transitions of `learners`, [L, 1], at the end of training."""
 
 
-class BoundSteps(NamedTuple):
-    act: Callable[[], None]  # writes `buffers.action`
-    learn: Callable[[], bool]  # returns whether there was an update
-
-
 @runtime_checkable
-class StagedAgent(Protocol):
-    """An agent whose steps are stages that work in place on an environment's buffers."""
-
-    td_errors: Tensor  # [L, any], of the latest update
-
-    def bind_steps(self, buffers: StepBuffers, rates: Rates) -> BoundSteps: ...
+class CapturableAgent(Protocol):
+    """An agent whose actions are always valid, which keeps no argument, and need not read the device."""
 
     def can_capture(self) -> bool:
         """Return True once every step runs the same ops, so that a CUDA graph can replay them."""

@@ -12,7 +12,6 @@ LAYERS = [
     "kernels",
     "mdp spaces",
     "types",
-    "networks",
     "agents envs logs",
     "storage",
     "inference",

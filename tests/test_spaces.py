@@ -9,10 +9,10 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from qtorch.networks.preprocessing import ObservationPreprocessor
 
 from qtorch.errors import UsageError
 from qtorch.kernels.discretizer import compute_states, create_discretizer
-from qtorch.networks.preprocessing import ObservationPreprocessor
 from qtorch.spaces import Actions, Observations
 
 MIXED = spaces.Dict(level=spaces.Discrete(3), reading=spaces.Box(0, 1, (2,)))

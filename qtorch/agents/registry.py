@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from qtorch.agents.deep.definition import MLP
 from qtorch.agents.definition import AgentDefinition
+from qtorch.agents.dqn.defaults import MLP
 from qtorch.agents.tabular.definitions import MODEL, TABLE
 from qtorch.agents.user_agent import define_user_agent
 from qtorch.errors import UsageError

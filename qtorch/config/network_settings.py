@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from qtorch.config.fields import declare_setting, parse_count
 from qtorch.config.parsing import (
+    make_choice_parser,
     make_code_parser,
     make_integer_list_parser,
     make_integer_parser,
@@ -21,10 +22,25 @@ class NetworkSettings:
         "the widths of the hidden layers")
     channels: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 2**10), "mlp",
         "K[,K...]", "the channels of each convolution before them (default for images, without --hidden)")
+    kernel_sizes: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 64), "mlp",
+        "K[,K...]", "the size of each convolution, and twice its stride (default: 3, with stride 1 or 2)")
+    architecture: str = declare_setting("dueling", make_choice_parser("dueling", "plain"), "mlp",
+        "dueling|plain", "plain has a linear head, and normalizes neither its inputs nor its layers")
+    loss: str = declare_setting("squared", make_code_parser("squared", "huber", "quantile"), "mlp",
+        "squared|huber|quantile|FILE.py:FUNCTION", "the loss, called as FUNCTION(batch, online, target)",
+        code="training")
+    quantiles: int | None = declare_setting(None, make_integer_parser(1, 1024), "mlp", "K",
+        "outputs for each action, whose mean is Q (default 32 with --loss quantile)")
+    next_value: str = declare_setting("capped", make_choice_parser("capped", "double", "max"), "mlp",
+        "capped|double|max", "V(s') in a built-in loss: Double DQN's, with or without a cap, or the maximum")
+    optimizer: str = declare_setting("adamw", make_choice_parser("adamw", "rmsprop"), "mlp", "adamw|rmsprop",
+        "rmsprop is the centered one of Mnih et al.")
     batch_size: int = declare_setting(128, make_integer_parser(1, 2**20), "mlp", "K", "samples in one update")
     updates_per_step: float = declare_setting(1.0, make_number_parser(0, 1000, above=True), "mlp", "X",
         "updates after each step of the N environments (default 1); 0.25 is one in four steps",
         requires="interaction")
+    round_size: int = declare_setting(1, make_integer_parser(1, 64), "mlp", "K",
+        "updates that are delayed to run together, which is faster on the CPU", requires="interaction")
     replay_size: int = declare_setting(100_000, parse_count, "mlp", "K", "transitions that a learner stores",
         requires="interaction")
     prioritized_replay: bool = declare_setting(False, parse_boolean, "mlp", "",

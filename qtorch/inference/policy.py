@@ -96,6 +96,17 @@ class Policy:
         """Return [A]."""
         return self._compute_q_values(self._encode(observation))
 
+    @torch.no_grad()
+    def quantiles(self, observation: Any) -> Tensor:
+        """Return the quantiles of each action's discounted return, [A, K], in ascending order."""
+        inputs = torch.as_tensor(self._encode(observation), device=self.device)[None, None]
+        if (
+            not hasattr(self.q_function, "quantiles")
+            or (values := self.q_function.quantiles(inputs)).shape[-1] == 1
+        ):
+            raise UsageError("quantiles() needs a network that was trained with --loss quantile")
+        return values[0, 0].sort().values
+
     def q_table(self) -> Tensor:
         """Return [S, A], for a finite observation space and any agent."""
         if not self.observations.finite:

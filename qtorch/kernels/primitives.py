@@ -70,14 +70,33 @@ def _(learner: Value, width: int) -> Iterable[Value]:
     return range(learner * width, (learner + 1) * width)
 
 
-def iterate_columns(lane: Value, count: int) -> Iterable[Value]:
-    """Yield 0 to `count` − 1 for each lane, on a new first axis. Use them with `gather` and `scatter`."""
+def iterate_columns(lane: Value, count: int, stop: Value) -> Iterable[Value]:
+    """Yield 0 to `count` − 1 on a new first axis, for `gather`. Those from a lane's `stop` may be skipped."""
     return [torch.arange(count, device=lane.device)[:, None, None]] if count else []
 
 
 @scalar_form(iterate_columns)
-def _(lane: Value, count: int) -> Iterable[Value]:
-    return range(count)
+def _(lane: Value, count: int, stop: Value) -> Iterable[Value]:
+    return range(stop)
+
+
+def accumulate_sum(total: Value, value: Value) -> Value:
+    """Add a value of a loop over `iterate_columns` or `iterate_row`, in an unspecified order."""
+    return total + value.sum_to_size(total.shape)
+
+
+@scalar_form(accumulate_sum)
+def _(total: Value, value: Value) -> Value:
+    return total + value
+
+
+def accumulate_min(smallest: Value, value: Value) -> Value:
+    return smallest.minimum(value.amin(0))
+
+
+@scalar_form(accumulate_min)
+def _(smallest: Value, value: Value) -> Value:
+    return min(smallest, value)
 
 
 def iterate_first_learner(batch: Batch) -> Iterable[Value]:
@@ -131,17 +150,6 @@ def copy_row(destination: Tensor, row: Value, source: Tensor, source_row: Value,
 def _(destination: Any, row: Value, source: Any, source_row: Value, width: int) -> None:
     for column in range(width):
         destination[row * width + column] = source[source_row * width + column]
-
-
-def clear_row(buffer: Tensor, learner: Value, width: int) -> None:
-    """Zero `learner`'s row of `buffer`, [L, width]."""
-    buffer.zero_()
-
-
-@scalar_form(clear_row)
-def _(buffer: Any, learner: Value, width: int) -> None:
-    for index in range(learner * width, (learner + 1) * width):
-        buffer[index] = 0
 
 
 def scatter_add(table: Tensor, index: Value, value: Value) -> None:
@@ -216,6 +224,10 @@ def minimum(value: Value, upper_bound: Value) -> Value:
 
 def clamp(value: Value, lower_bound: Value, upper_bound: Value) -> Value:
     return minimum(maximum(value, lower_bound), upper_bound)
+
+
+clip = torch.clamp  # one op, but NaN gives no bound
+SCALAR_FORMS[clip] = clamp
 
 
 def to_float(value: Value) -> Value:

@@ -1,5 +1,9 @@
 """Random numbers: counter-based ones for kernels, and a private torch generator for other agents."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import RLock
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,6 +30,7 @@ _SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 _STREAM_OFFSETS = tuple((index * _INCREMENT + 2**63) % 2**64 - 2**63 for index in range(5))
 SAMPLE_RANGE = 2**24
 LARGEST_UNIFORM = 1 - 2**-24
+_GLOBAL_GENERATOR_LOCK = RLock()
 
 
 def derive_seed(*keys: int) -> int:
@@ -103,3 +108,18 @@ class RandomStream:
     def roll(self, *shape: int) -> Tensor:
         """Return uniform numbers in [0, 1)."""
         return torch.rand(shape, generator=self.generator, device=self.device)
+
+
+@contextmanager
+def seed_global_generators(seed: int, device: torch.device) -> Iterator[None]:
+    """torch.nn layers use torch's global generators, whose state belongs to the caller and its threads."""
+    devices = [] if device.type == "cpu" else [device]
+    with (
+        _GLOBAL_GENERATOR_LOCK,
+        torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
+    ):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield

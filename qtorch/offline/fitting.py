@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.agents.deep.learner import DqnLearner
-from qtorch.agents.deep.normalization import invert_scale
-from qtorch.agents.deep.q_function import NetworkQFunction
-from qtorch.agents.deep.replay_kernels import TransitionBatch
+from qtorch.agents.dqn.learner import DqnLearner
+from qtorch.agents.dqn.loss import get_built_in_loss
+from qtorch.agents.dqn.networks import QNetwork
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.schema import Settings
 from qtorch.inference.policy import create_inference_setup
 from qtorch.kernels.backends.selection import create_backend
+from qtorch.kernels.rows import get_action_value
 from qtorch.kernels.updates import compute_step_size
 from qtorch.logs.dataset import Dataset
 from qtorch.offline.pessimism import PessimisticModel
 from qtorch.spaces import Observations
-from qtorch.types import Setup, Transition
+from qtorch.types import NetworkFunction, Setup, Transition, TransitionBatch
 
 type UpdateCallback = Callable[[Tensor], None]  # receives the TD errors of each update, [L, B]
 _CQL_WEIGHT = 0.3
@@ -120,7 +120,7 @@ def fit_table(factory: AgentFactory, model: PessimisticModel, on_update: UpdateC
 
 def fit_network(
     factory: AgentFactory, transitions: Transitions, on_update: UpdateCallback, pessimism: float = 0.0
-) -> NetworkQFunction:
+) -> QNetwork:
     """Run Double DQN updates, with one learner for each row of `transitions.cumulative_weights`.
 
     With `pessimism`, this is discrete CQL (Kumar et al. 2020), whose loss pushes down the actions that the
@@ -133,33 +133,19 @@ def fit_network(
         float(rewards.std(correction=0) if rewards.min() < rewards.max() else rewards[0].abs()) or 1.0
     )
 
-    def compute_conservative_loss(outputs: Tensor, action: Tensor) -> Tensor:
-        unit = reward_unit * invert_scale(learner.q_function.value_scale)  # in normalized outputs, [L, 1]
-        logits = outputs * invert_scale(unit).unsqueeze(-1)
-        losses = logits.logsumexp(-1) - logits.gather(-1, action.unsqueeze(-1)).squeeze(-1)
-        return pessimism * _CQL_WEIGHT * (unit.square() * losses).mean(1)
+    td_loss = setup.loss or get_built_in_loss(setup.settings)
+
+    def compute_conservative_loss(
+        batch: TransitionBatch, online: NetworkFunction, target: NetworkFunction
+    ) -> Tensor:
+        log_policy = (online(batch.observation) / reward_unit).log_softmax(-1)
+        penalty = -2 * pessimism * _CQL_WEIGHT * reward_unit**2 * get_action_value(log_policy, batch.action)
+        return td_loss(batch, online, target) + penalty
 
     learner = DqnLearner(setup, compute_conservative_loss if pessimism else None)
-
-    def sample_batch() -> TransitionBatch:
+    for step_size in _list_step_sizes(setup):
         step = transitions.sample(setup, setup.settings.batch_size)
         discount = setup.gamma * ~step.terminated
-        return TransitionBatch(
-            step.observation, step.action, step.reward, discount, step.next_observation, step.next_mask
-        )
-
-    batch = sample_batch()
-    dtype = torch.int64 if setup.observations.finite else torch.float32
-    batch = batch._replace(
-        observation=batch.observation.to(dtype), next_observation=batch.next_observation.to(dtype)
-    )
-    learning_rate, td_errors = torch.zeros_like(setup.gamma), torch.zeros_like(batch.reward)
-    update = learner.bind_update(batch, learning_rate, td_errors)
-    for step_size in _list_step_sizes(setup):
-        learning_rate.copy_(step_size)
-        update()
-        on_update(td_errors.clone())
-        for buffer, values in zip(batch, sample_batch(), strict=True):
-            if isinstance(buffer, Tensor) and isinstance(values, Tensor):
-                buffer.copy_(values)
-    return learner.q_function
+        batch = TransitionBatch(*step[:3], discount, step.next_observation, step.next_mask)
+        on_update(learner.update(batch, step_size, needs_errors=True))  # type: ignore[arg-type]
+    return learner.online

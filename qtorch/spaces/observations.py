@@ -95,6 +95,9 @@ class Observations:
     dtype: str = "float32"  # the common type of the raw arrays
     # If set, this is a range of indices, which are assigned to the observations of `source` as they occur.
     source: "Observations | None" = None
+    arrays: list[list[Any]] = field(
+        default_factory=list
+    )  # the shape and dtype of each array of a nested space
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", list(self.shape) or [len(self.low)])
@@ -117,7 +120,9 @@ class Observations:
         return cls(**{**values, "low": low, "high": high, "source": source})
 
     @classmethod
-    def of(cls, space: spaces.Space) -> "Observations":
+    def of(cls, space: "spaces.Space | Observations") -> "Observations":
+        if isinstance(space, Observations):
+            return space
         try:
             leaves = list(_walk_leaves(space, []))
         except _UnsupportedSpaceError as name:
@@ -133,7 +138,22 @@ class Observations:
             raise UsageError(f"the space {space} is empty; a space needs at least one value")
         shape = np.shape(leaves[0][2]) if len(leaves) == 1 else ()
         dtype = np.result_type(*(leaf[1] for leaf in leaves))
-        return cls([leaf[0] for leaf in leaves], low, high, discrete, list(shape), dtype.name)
+        arrays = [[list(np.shape(leaf[2])), np.dtype(leaf[1]).name] for leaf in leaves if len(leaves) > 1]
+        return cls([leaf[0] for leaf in leaves], low, high, discrete, list(shape), dtype.name, arrays=arrays)
+
+    def list_arrays(self) -> list[list[Any]]:
+        """Return the shape and the dtype of each array, in the order of the columns."""
+        return self.arrays or [[self.shape, self.dtype]]
+
+    def list_digits(self) -> list[list[int]]:
+        """Return each column's stride in a finite space's state index, its levels and its lowest value."""
+        strides = [math.prod(self.levels[column + 1 :]) for column in range(len(self.levels))]
+        return [strides, self.levels, [int(low) for low in self.low]]
+
+    @property
+    def is_array(self) -> bool:
+        """Whether an observation is one array, rather than one category or a nested value."""
+        return len(self.paths) == 1 and (len(self.low) > 1 or not self.finite)
 
     @cached_property
     def levels(self) -> list[int]:

@@ -24,9 +24,38 @@ def convert_checkpoint(
     """Return the tensors in the current format. `settings` is updated in place."""
     if version == 1:
         tensors = _convert_format_1(tensors, settings, observations, action_count)
+    if "run.agent.replay.has_next_observation" in tensors:
+        replay = _convert_rings(select_prefix(tensors, "run.agent"))
+        tensors |= prefix_keys(**{"run.agent.replay": replay})
+    if "run.weights.network" in tensors:
+        settings["next_value"] = "double" if version == 1 or 0 < observations.size <= 64 else "capped"
     # Format 1 does not store the rates, and a resume computes them again if the budget differs.
     budget = 0 if version == 1 else settings.get("steps", settings.get("episodes", 0))
     return tensors | {"run.budget": torch.tensor(budget)}
+
+
+def _convert_rings(agent: StateDict) -> StateDict:
+    """From format 2's replay, in rings of [T, L, N, ...], to [L, N, T, ...] with the oldest step first."""
+    rings = select_prefix(agent, "replay")
+    has_next, next_observation = rings["has_next_observation"], rings["observation"].roll(-1, 0)
+    next_observation[has_next] = rings["next_observation"].to(next_observation.dtype)
+    rings["next_observation"], state = next_observation, {"step_count": agent["step_count"].view(1)}
+    if "priorities.values" in agent:
+        rings["priority"] = agent["priorities.values"].unflatten(1, has_next.shape[::2]).transpose(0, 1)
+        state["max_priority"] = agent["priorities.maximum"]
+    for name in rings.keys() - {"episode_ended", "counters", "step_count"}:
+        state[name] = rings[name].roll(-int(rings["step_count"]), 0).movedim(0, 2)
+    # The observations become one stream, in which a stored next observation has an entry of its own.
+    widths = 1 + state.pop("has_next_observation").long()
+    widths[:, :, -1:] = 2
+    position = int(widths.sum(2).max()) - widths.flip(2).cumsum(2).flip(2)
+    stream = next_observation.new_zeros(
+        *widths.shape[:2], int(widths.sum(2).max()), *next_observation.shape[3:]
+    )
+    learners, envs = torch.arange(widths.shape[0])[:, None, None], torch.arange(widths.shape[1])[:, None]
+    stream[learners, envs, position + 1] = state.pop("next_observation")
+    stream[learners, envs, position] = state["observation"]
+    return state | {"observation": stream, "position": position}
 
 
 def _convert_format_1(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
@@ -19,10 +20,10 @@ from qtorch.training.schedules import Schedule, ScheduleKernel, expand_setting
 from qtorch.training.visit_counter import VisitCounter, create_visit_counter
 from qtorch.types import (
     AgentKernel,
+    CapturableAgent,
     EnvKernel,
     EpisodicAgent,
     KernelAgent,
-    StagedAgent,
     StateDict,
     StepBuffers,
     VectorEnv,
@@ -84,8 +85,8 @@ class Collector:
         )
         self.agent = agent = plan.definition.build(self.setup)
         self._kernel_agent = agent if isinstance(agent, KernelAgent) and not self._observers else None
-        staged_agent = agent if isinstance(agent, StagedAgent) else None
-        if settings.backend == "fused" and not (self._kernel_agent or staged_agent):
+        is_capturable = isinstance(agent, CapturableAgent)
+        if settings.backend == "fused" and not (self._kernel_agent or is_capturable):
             reason = "an observer with on_transition" if self._observers else f"--agent {settings.agent}"
             raise UsageError(f"--backend fused does not support {reason}; use --backend auto")
 
@@ -104,13 +105,8 @@ class Collector:
             agent_kernel, env.kernel, buffers, self.statistics.kernel, self.visits, self.schedule.kernel
         )
         backend = create_training_backend(settings, len(gamma))
-        self.backend_name = backend.name if kernel_agent or staged_agent else "eager"
-        if kernel_agent:
-            self._run_steps = self._bind_kernel_agent(backend, kernels)
-        elif staged_agent:
-            self._run_steps = self._bind_staged_agent(staged_agent, backend, kernels)
-        else:
-            self._run_steps = self._bind_agent(kernels)
+        self.backend_name = backend.name if kernel_agent or is_capturable else "eager"
+        self._run_steps = (self._bind_kernel_agent if kernel_agent else self._bind_agent)(backend, kernels)
 
     def _bind_kernel_agent(self, backend: Backend, kernels: _Kernels) -> Callable[[int], None]:
         if kernels.env is not None:
@@ -128,60 +124,40 @@ class Collector:
 
         return run_steps
 
-    def _bind_staged_agent(
-        self, agent: StagedAgent, backend: Backend, kernels: _Kernels
-    ) -> Callable[[int], None]:
-        act, learn = agent.bind_steps(kernels.buffers, self.schedule.rates)
-        complete_step, step_on_host = self._bind_observed_step(kernels), self._env.step_on_host
-        recorder = self.statistics.create_error_recorder(agent.td_errors)
-        record_errors = self.setup.backend.bind_stages([recorder], self._shape[0])
+    def _bind_agent(self, backend: Backend, kernels: _Kernels) -> Callable[[int], None]:
+        """For an agent that is called through the Agent protocol; the rest of the step is still a kernel."""
+        agent, env, buffers, schedule = self.agent, self._env, kernels.buffers, self.schedule
+        observers, statistics = self._observers, self.statistics
+        complete_step = self.setup.backend.bind(_complete_step, kernels, self._shape).step
+        can_capture = agent.can_capture if isinstance(agent, CapturableAgent) else None
+
+        copy = (lambda tensor: tensor) if can_capture and not observers else Tensor.clone
 
         def take_step() -> None:
-            act()
-            step_on_host()
+            # The kernel may change these, and a user's agent may keep what it receives.
+            alpha, epsilon, active = map(copy, (*schedule.rates, schedule.active))
+            mask = None if buffers.masks is None else buffers.get_mask(None)
+            action = agent.act(copy(buffers.observation), mask, epsilon)
+            if can_capture:
+                buffers.action.copy_(action)
+            else:
+                buffers.set_action(action, f"{type(agent).__name__}.act returned")
+            env.step_on_host()
             complete_step()
-            if learn():
-                record_errors()
+            transition = buffers.copy_transition(copy)
+            for observer in observers:
+                observer.on_transition(transition, active)
+            if (errors := agent.learn(transition, alpha, epsilon)) is not None:
+                statistics.record_errors(errors, active)
 
         replay_step = backend.capture(take_step, self.setup.dice.generator).step
-        is_on_device = kernels.env is not None and not self._observers
+        is_on_device = kernels.env is not None and not observers
 
         def run_steps(step_count: int) -> None:
             for _ in range(step_count):
-                (replay_step if is_on_device and agent.can_capture() else take_step)()
+                (replay_step if is_on_device and can_capture and can_capture() else take_step)()
 
         return run_steps
-
-    def _bind_agent(self, kernels: _Kernels) -> Callable[[int], None]:
-        """For an agent that is called through the Agent protocol; the rest of the step is still a kernel."""
-        agent, buffers, schedule = self.agent, kernels.buffers, self.schedule
-        complete_step, batch = self._bind_observed_step(kernels), Batch(0, *self._shape, 0, self.setup.device)
-
-        def run_steps(step_count: int) -> None:
-            for _ in range(step_count):
-                # The kernel may change these, and the agent may keep what it receives.
-                alpha, epsilon, active = (tensor.clone() for tensor in (*schedule.rates, schedule.active))
-                mask = None if buffers.masks is None else buffers.get_mask(None)
-                buffers.action.copy_(agent.act(buffers.observation.clone(), mask, epsilon))
-                self._env.step_on_host()
-                complete_step()
-                if (errors := agent.learn(buffers.copy_transition(), alpha, epsilon)) is not None:
-                    self.statistics.create_error_recorder(errors)._replace(active=active).run(batch)
-
-        return run_steps
-
-    def _bind_observed_step(self, kernels: _Kernels) -> Callable[[], None]:
-        """Return `_complete_step`, followed by the observers' `on_transition`."""
-        complete_step = self.setup.backend.bind(_complete_step, kernels, self._shape).step
-
-        def complete_and_notify() -> None:
-            active = self.schedule.active.clone()
-            complete_step()
-            transition = kernels.buffers.copy_transition()
-            for observer in self._observers:
-                observer.on_transition(transition, active)
-
-        return complete_and_notify if self._observers else complete_step
 
     @torch.no_grad()
     def run(self, step_count: int) -> None:

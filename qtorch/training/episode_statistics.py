@@ -9,13 +9,10 @@ from qtorch.errors import require_indices
 from qtorch.kernels.primitives import (
     Batch,
     Value,
-    add_to_learner,
     allocate_index,
     get_accumulator_dtype,
     get_learner,
     iterate_lanes,
-    iterate_learners,
-    iterate_row,
     load,
     maximum,
     minimum,
@@ -95,29 +92,11 @@ class StatisticsKernel(NamedTuple):
                 self.episode_log.append(learner, done & active, episode_return, length)
 
 
-class ErrorRecorder(NamedTuple):
-    """A stage that accumulates the mean absolute TD error of each update."""
-
-    errors: Tensor  # [L, width]
-    width: int
-    active: Tensor  # this and the following are [L, 1]
-    sums: Tensor
-    counts: Tensor
-
-    def run(self, batch: Batch) -> None:
-        for learner in iterate_learners(batch):
-            active = load(self.active, learner)
-            for lane in iterate_row(learner, self.width):
-                error = to_double(abs(load(self.errors, lane))) / self.width
-                add_to_learner(self.sums, learner, where(active, error, 0.0))
-            store(self.counts, learner, load(self.counts, learner) + to_double(active))
-
-
 class EpisodeStatistics:
     def __init__(
         self, buffers: StepBuffers, active: Tensor, td_errors: Tensor | None, log_capacity: int
     ) -> None:
-        """With `td_errors` None, the caller runs an ErrorRecorder after each update."""
+        """With `td_errors` None, the caller calls `record_errors` after an update."""
         reward, dtype = buffers.reward, get_accumulator_dtype(active.device)
         log = None
         if log_capacity:
@@ -136,11 +115,11 @@ class EpisodeStatistics:
         )  # fmt: skip
         self._update_sums = torch.zeros(2, len(reward), dtype=dtype, device=reward.device)  # error and count
 
-    def create_error_recorder(self, errors: Tensor) -> ErrorRecorder:
-        """errors: [L, any]."""
-        sums, counts = self._update_sums.unsqueeze(-1)
-        errors = errors.reshape(len(sums), -1)
-        return ErrorRecorder(errors, errors.shape[1], self.kernel.active, sums, counts)
+    def record_errors(self, errors: Tensor, active: Tensor) -> None:
+        """Accumulate the mean absolute TD error of one update. errors: [L, any]; active: [L, 1]."""
+        mean_error = errors.detach().reshape(len(active), -1).abs().mean(1, dtype=self._update_sums.dtype)
+        self._update_sums[0] += mean_error.where(active[:, 0], 0)
+        self._update_sums[1] += active[:, 0]
 
     def get_totals(self, steps: Tensor, episodes: Tensor) -> Tensor:
         """Return the cumulative episodes, returns, lengths, absolute TD errors and their count, [5, L].

@@ -8,13 +8,13 @@ import pytest
 import torch
 from builders import ROOT, make_agent, make_column, make_transition, train
 from gymnasium import spaces
+from qtorch.agents.deep import dqn
+from qtorch.agents.deep.learner import DqnLearner
+from qtorch.agents.deep.replay_kernels import TransitionBatch
 from safetensors.torch import load_file
 from torch.nn import functional
 
 import qtorch
-from qtorch.agents.deep import dqn
-from qtorch.agents.deep.learner import DqnLearner
-from qtorch.agents.deep.replay_kernels import TransitionBatch
 from qtorch.training.plan import create_plan
 
 QUICK = {"agent": "mlp", "evals": 1, "final_episodes": 1}

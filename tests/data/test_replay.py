@@ -3,8 +3,8 @@ import pytest
 import torch
 from builders import CPU, make_agent, make_transition
 from gymnasium import spaces
-
 from qtorch.agents.deep.priorities import PrioritySampler
+
 from qtorch.kernels.primitives import Batch
 from qtorch.types import StepBuffers, Transition
 

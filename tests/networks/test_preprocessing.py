@@ -3,8 +3,8 @@ import pytest
 import torch
 from builders import make_agent
 from gymnasium import spaces
-
 from qtorch.networks.preprocessing import ImageLayout, detect_image
+
 from qtorch.spaces import Observations
 
 ACTIVE = torch.tensor([[True]])

@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 import torch
 from builders import train
+from qtorch.networks.interface import OutputLayer
+from qtorch.networks.user_module import ModuleArchitecture
 from torch import nn
 
 import qtorch
 from qtorch.errors import UsageError
 from qtorch.kernels.random import RandomStream
-from qtorch.networks.interface import OutputLayer
-from qtorch.networks.user_module import ModuleArchitecture
 
 CARTPOLE = {"agent": "mlp", "env": "CartPole-v1", "num_envs": 8, "evals": 1, "final_episodes": 1}
 NETWORK_SOURCE = """

@@ -59,7 +59,6 @@ class CudaBackend:
 
     def __init__(self, device: torch.device, compile: bool) -> None:
         self._device, self._eager = device, EagerBackend(device, compile)
-        self.bind_stages = self._eager.bind_stages
 
     def bind(
         self, kernel: Kernel, state: Any, shape: tuple[int, int], active: Tensor | None = None

@@ -1,6 +1,6 @@
 """The eager backend: a kernel called as the tensor program that it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qtorch.errors import UsageError
-from qtorch.kernels.backends.interface import Kernel, Stage, StepRunner
+from qtorch.kernels.backends.interface import Kernel, StepRunner
 from qtorch.kernels.primitives import Batch
 
 
@@ -19,14 +19,6 @@ class EagerRunner:
     def run(self, step_count: int) -> None:
         for _ in range(step_count):
             self.step()
-
-
-def chain_calls(functions: Sequence[Callable[[], None]]) -> Callable[[], None]:
-    def call_in_order() -> None:
-        for function in functions:
-            function()
-
-    return call_in_order
 
 
 def _compile_step(step: Callable[[], None]) -> Callable[[], None]:
@@ -58,10 +50,6 @@ class EagerBackend:
     ) -> StepRunner:
         step = partial(kernel, state, Batch(0, shape[0], shape[1], 0, self.device))
         return EagerRunner(_compile_step(step) if self._compile else step)
-
-    def bind_stages(self, stages: Sequence[Stage], learner_count: int, cost: int = 0) -> Callable[[], None]:
-        batch = Batch(0, learner_count, 1, 0, self.device)
-        return chain_calls([stage if callable(stage) else partial(stage.run, batch) for stage in stages])
 
     def capture(self, step: Callable[[], None], generator: torch.Generator) -> StepRunner:
         return EagerRunner(step)

@@ -1,24 +1,22 @@
 """The fused backend: a kernel compiled for scalars, inside a loop over steps, on the tensors' own memory."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qtorch.kernels.backends.eager import EagerRunner, chain_calls
-from qtorch.kernels.backends.interface import Kernel, Stage, StepRunner
+from qtorch.kernels.backends.eager import EagerRunner
+from qtorch.kernels.backends.interface import Kernel, StepRunner
 from qtorch.kernels.backends.kernel_cache import load_kernel
 from qtorch.kernels.backends.signature import split_state
 from qtorch.kernels.primitives import Batch, maximum, minimum
 
 _TILE_SIZE = 64  # learners that advance together: enough to fill vector units, few enough for the L2 cache
 _MIN_LANE_STEPS_PER_THREAD = 2**16
-_MIN_TILE_COST = 2**22  # multiplications; fewer take less time than waking a thread
 
 
 class _Call(NamedTuple):
@@ -83,44 +81,6 @@ class _FusedRunner:
                 future.result()
 
 
-class _StageCall(NamedTuple):
-    first_learner: int  # the first three fields are the first three arguments
-    stop_learner: int
-    worker: int
-    kernel: Kernel
-    state: Any
-
-
-def _run_stage(call: Any) -> None:
-    call.kernel(call.state, Batch(call.first_learner, call.stop_learner, 1, call.worker, None))
-
-
-class _StageGroup:
-    """Takes one tile of learners through all the stages before the next, while its data is in the cache."""
-
-    def __init__(self, stages: Sequence[Any], learner_count: int, cost: int, thread_count: int) -> None:
-        self._stages = stages  # keeps the tensors alive
-        tile_count = min(max(learner_count * cost // _MIN_TILE_COST, 1), learner_count)
-        worker_count = min(thread_count, tile_count)
-        calls: list[list[Callable[[], None]]] = [[] for _ in range(worker_count)]
-        kernels = [split_state(_StageCall(0, 0, 0, type(stage).run, stage)) for stage in stages]
-        functions = [(load_kernel(_run_stage, signature), arguments) for signature, arguments in kernels]
-        for tile in range(tile_count):
-            first, stop = (learner_count * index // tile_count for index in (tile, tile + 1))
-            worker = tile * worker_count // tile_count
-            for function, arguments in functions:
-                block = (ctypes.c_int64 * len(arguments))(first, stop, worker, *arguments[3:])
-                calls[worker].append(partial(function, block))
-        self._run_first, *self._other_workers = map(chain_calls, calls)
-        self._pool = ThreadPoolExecutor(worker_count)  # it starts threads only on demand
-
-    def __call__(self) -> None:
-        futures = [self._pool.submit(worker) for worker in self._other_workers]
-        self._run_first()
-        for future in futures:
-            future.result()
-
-
 class FusedBackend:
     name = "fused"
 
@@ -147,16 +107,6 @@ class FusedBackend:
             active,
         )
         return _FusedRunner(call, self.thread_count)
-
-    def bind_stages(self, stages: Sequence[Stage], learner_count: int, cost: int = 0) -> Callable[[], None]:
-        """Each stage compiles separately, so agents and problems share most of their machine code."""
-        functions: list[Any] = []
-        for is_callable, group in groupby(stages, callable):
-            members = [*group]
-            functions += (
-                members if is_callable else [_StageGroup(members, learner_count, cost, self.thread_count)]
-            )
-        return functions[0] if len(functions) == 1 else chain_calls(functions)
 
     def capture(self, step: Callable[[], None], generator: torch.Generator) -> StepRunner:
         return EagerRunner(step)

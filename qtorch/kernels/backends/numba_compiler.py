@@ -37,8 +37,7 @@ from qtorch.kernels.backends.signature import (
     find_user_code,
     iterate_nodes,
 )
-from qtorch.kernels.backends.simd_intrinsics import INTRINSICS
-from qtorch.kernels.primitives import SCALAR_FORMS
+from qtorch.kernels.primitives import SCALAR_FORMS, accumulate_sum
 
 _LIBRARY_MODULES = ("builtins", "math", "numpy", "_operator")  # Numba implements their functions
 # These symbols exist only in a process that has imported Numba, or stand for an address in this one.
@@ -83,7 +82,7 @@ def _translate_value(value: Any) -> Any:
         return value
     if callable(value):
         value = SCALAR_FORMS.get(value, value)
-        if isinstance(value, FunctionType) and value not in INTRINSICS:
+        if isinstance(value, FunctionType):
             _get_function_type(value)
         if isinstance(value, FunctionType) or hasattr(value, "_fields"):
             return value
@@ -181,6 +180,8 @@ def _compile_function(function: FunctionType, argument_types: tuple[Any, ...]) -
     flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.forceinline, flags.boundscheck, flags.nrt, flags.error_model = True, True, False, "numpy"
+    if function is SCALAR_FORMS[accumulate_sum]:
+        flags.fastmath = {"reassoc"}  # so that LLVM can vectorize a sum
     contexts, library = (cpu_target.typing_context, cpu_target.target_context), _UnlinkedLibrary("kernel")
     try:
         code = function.__code__

@@ -1,0 +1,132 @@
+"""The defaults and validation of `mlp`. They vary continuously with the budget and the size of the spaces."""
+
+import math
+from typing import Any
+
+from qtorch.agents.definition import AgentDefinition
+from qtorch.agents.dqn.agent import DqnAgent
+from qtorch.agents.dqn.layers import choose_channels
+from qtorch.agents.dqn.networks import build_q_function
+from qtorch.agents.dqn.preprocessing import detect_images
+from qtorch.agents.dqn.replay import count_observation_bytes
+from qtorch.config.defaults import MAX_DEFAULT_GYMNASIUM_ENVS, estimate_steps
+from qtorch.config.network_settings import NetworkSettings
+from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings, format_flag
+from qtorch.errors import UsageError
+from qtorch.types import EnvSpec
+
+_MIN_REPLAY_SIZE, _MAX_REPLAY_SIZE = 25_000, 500_000
+_MAX_REPLAY_BYTES = 2**30  # for each learner
+_MAX_TABULATED_STATES = 1024  # up to this many, the network evaluates each state once for a whole batch
+_MAX_TENSOR_ENVS = 512
+_EXPLORATION_UPDATES = 2500  # while ε falls
+_IMAGE_DEFAULTS = {"hidden": (128,), "batch_size": 64, "alpha": 0.002, "epsilon_end": 0.01, "max_regret": 0.5}
+
+
+def _choose_env_count(steps: int, env_spec: EnvSpec) -> int:
+    """One update follows each vector step. Their number grows with √steps, faster if samples are costly."""
+    if env_spec.uses_gymnasium:
+        factor, max_count = 56.0, MAX_DEFAULT_GYMNASIUM_ENVS
+    else:  # more states take more updates to tell apart
+        factor, max_count = min(math.sqrt((env_spec.observations.size or math.inf) / 3), 14), _MAX_TENSOR_ENVS
+    count = max(1, min(round(math.sqrt(steps) / factor), max_count))
+    return next((each for each in range(count, count * 4 // 5, -1) if steps % each == 0), count)
+
+
+def _interpolate(update_count: float, few: float, many: float) -> float:
+    """From `few` at up to 3,000 updates to `many` from 6,000, linearly in their logarithm."""
+    return few + (many - few) * min(max(math.log2(update_count / 3000), 0), 1)
+
+
+def _get_network_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: float) -> dict[str, Any]:
+    images = detect_images(env_spec.observations)
+    if "network" in overrides:
+        for name in sorted(
+            overrides.keys() & {"hidden", "channels", "kernel_sizes", "quantiles", "architecture"}
+        ):
+            raise UsageError(f"{format_flag(name)} describes the built-in network; omit it with --network")
+        return {"hidden": None, "alpha": 0.001 if images else 0.003}
+    defaults = {"quantiles": 32} if overrides.get("loss") == "quantile" else {}
+    if images and ("channels" in overrides or "hidden" not in overrides):
+        return defaults | _IMAGE_DEFAULTS | {"channels": min(map(choose_channels, images), key=len)}
+    width = 16 * round(_interpolate(update_count, 64, 128) / 16)
+    return defaults | {"hidden": (width, width), "alpha": round(_interpolate(update_count, 0.003, 0.002), 4)}
+
+
+def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: float) -> dict[str, Any]:
+    """With few updates, each must propagate values further. With many, old policies' data limits them."""
+    if "n_step" in overrides:
+        return {}
+    if "episodes" in overrides:  # the budget has no known length in steps
+        return {"n_step": 3}
+    n_step = round(_interpolate(update_count, 20, 10))
+    if detect_images(env_spec.observations):  # it keeps gaining from long returns
+        return {"n_step": n_step}
+    return {"n_step": n_step, "n_step_end": round(_interpolate(update_count, 20, 1))}
+
+
+def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
+    observations = env_spec.observations
+    steps = estimate_steps(overrides, 100_000 if env_spec.uses_gymnasium and observations.finite else 256_000)
+    env_count = overrides.get(
+        "num_envs", 1 if "episodes" in overrides else _choose_env_count(steps, env_spec)
+    )
+    update_count = steps / env_count * overrides.get("updates_per_step", 1)
+    # Such states are fitted almost independently: they need no long returns, and a cap would bias them.
+    is_tabulated = 0 < observations.size <= _MAX_TABULATED_STATES and "network" not in overrides
+    # Weight decay would erase a state's own weights between its visits.
+    has_state_weights = is_tabulated or (observations.finite and len(observations.low) == 1)
+    replay_size = max(
+        round(steps * (1 if is_tabulated else _interpolate(update_count, 1, 0.5))),
+        min(steps, _MIN_REPLAY_SIZE),
+    )
+    max_replay_size = min(_MAX_REPLAY_SIZE, _MAX_REPLAY_BYTES // count_observation_bytes(observations))
+    defaults = {
+        "steps": steps,
+        "num_envs": env_count,
+        "replay_size": min(max_replay_size, 100_000 if "episodes" in overrides else replay_size),
+        "warmup": max(100, min(1000, steps // 10)),
+        "batch_size": 1024 if is_tabulated else 128,
+        "next_value": "double" if is_tabulated else "capped",
+        "alpha_end": 0.0,
+        "weight_decay": 0.0 if has_state_weights else 0.15,
+        "max_regret": 1.0,
+        "epsilon_end": round(_interpolate(update_count, 0.05, 0.03), 3),
+        "epsilon_fraction": round(min(max(_EXPLORATION_UPDATES / update_count, 0.15), 0.4), 3),
+        "explore_rewards": 0 if overrides.keys() & EPSILON_SETTINGS else 40,
+        "round_size": 8,
+        "evals": 10,
+    }
+    defaults |= {} if is_tabulated else _get_return_defaults(overrides, env_spec, update_count)
+    return defaults | _get_network_defaults(overrides, env_spec, update_count)
+
+
+def _validate(settings: Settings, env_spec: EnvSpec) -> None:
+    max_steps = settings.steps or (settings.episodes or 0) * settings.horizon
+    if settings.kernel_sizes and len(settings.kernel_sizes) != len(settings.channels or ()):
+        raise UsageError("--kernel-sizes needs one size for each entry of --channels")
+    if max_steps <= settings.warmup:
+        raise UsageError(
+            f"the budget ends within the warm-up of {settings.warmup} steps, "
+            "so the network would never be updated; raise the budget or lower --warmup"
+        )
+    if settings.n_step_end is not None and (settings.n_step_end > settings.n_step or settings.steps is None):
+        raise UsageError(
+            f"--n-step-end needs a budget in --steps, and must be at most --n-step ({settings.n_step})"
+        )
+    if (vector_step_count := -(-max_steps // settings.num_envs)) < settings.n_step:
+        raise UsageError(
+            f"each environment would take fewer steps ({vector_step_count}) than --n-step, so nothing "
+            "would be learned; raise the budget, or lower --num-envs or --n-step"
+        )
+
+
+MLP = AgentDefinition(
+    "mlp",
+    (StepSizeSettings, NetworkSettings),
+    DqnAgent,
+    build_q_function,
+    _get_defaults,
+    get_stack_size=lambda settings, env_spec: 8,
+    validate=_validate,
+)

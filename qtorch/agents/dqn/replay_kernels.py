@@ -1,0 +1,174 @@
+"""The replay's indexing: writing a transition, and reading an n-step return."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qtorch.kernels.primitives import (
+    Batch,
+    Value,
+    accumulate_min,
+    accumulate_sum,
+    copy_row,
+    gather,
+    iterate_columns,
+    iterate_learners,
+    iterate_row,
+    load,
+    maximum,
+    minimum,
+    scatter,
+    store,
+    to_float,
+    to_index,
+    where,
+)
+from qtorch.kernels.rows import gather_row, get_action_value
+from qtorch.kernels.targets import best_value
+from qtorch.types import Transition, TransitionBatch
+
+
+class Ring(NamedTuple):
+    """Each environment has a ring of T transitions, and a stream of observations, of which it keeps R.
+
+    A transition's next observation follows its own in the stream, where the next transition shares it.
+    """
+
+    observation: Tensor  # [L, N·R·D]
+    newest_position: Tensor  # [L, N]: in the stream
+    position: Tensor  # this and the next five are [L, N·T]
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor
+    starts_segment: Tensor  # an earlier return stops here: at a new episode, or an action that was not greedy
+    is_outdated: Tensor  # it also stops while the learner rates this action clearly worse than the best
+    next_mask: Tensor | None  # [L·N·T, A]
+    episode_ended: Tensor  # [L, N]
+    step_count: Tensor  # [L, 1]: the transitions that each environment has added
+    filled_count: Tensor  # [L, 1]: those that the ring holds
+    capacity: int  # T
+    observation_capacity: int  # R
+    env_count: int
+    column_count: int  # D
+    action_count: int
+
+    def find_observation(self, lane: Value, position: Value) -> Value:
+        return lane * self.observation_capacity + position % self.observation_capacity
+
+    def find_row(self, lane: Value, index: Value) -> Value:
+        """index: below 2T."""
+        return lane * self.capacity + where(index < self.capacity, index, index - self.capacity)
+
+
+class Writer(NamedTuple):
+    ring: Ring
+    step: Transition  # the observations are [L, N·D], and the mask [L·N, A]
+    explored: Tensor  # [L, N]
+
+    def write(self, batch: Batch) -> None:
+        ring, step = self.ring, self.step
+        for learner in iterate_learners(batch):
+            step_count = load(ring.step_count, learner)
+            for lane in iterate_row(learner, ring.env_count):
+                row = lane * ring.capacity + step_count % ring.capacity
+                newest, change_count = ring.find_observation(lane, load(ring.newest_position, lane)), lane & 0
+                for column in iterate_columns(lane, ring.column_count, ring.column_count):
+                    stored = gather(ring.observation, newest * ring.column_count + column)
+                    differs = gather(step.observation, lane * ring.column_count + column) != stored
+                    change_count = accumulate_sum(change_count, to_index(differs))
+                is_first = load(ring.episode_ended, lane) | (change_count > 0)
+                position = load(ring.newest_position, lane) + to_index(is_first)
+                first, second = (
+                    ring.find_observation(lane, position),
+                    ring.find_observation(lane, position + 1),
+                )
+                copy_row(ring.observation, first, step.observation, lane, ring.column_count)
+                copy_row(ring.observation, second, step.next_observation, lane, ring.column_count)
+                if ring.next_mask is not None and step.next_mask is not None:
+                    copy_row(ring.next_mask, row, step.next_mask, lane, ring.action_count)
+                scatter(ring.position, row, position)
+                scatter(ring.action, row, load(step.action, lane))
+                scatter(ring.reward, row, load(step.reward, lane))
+                scatter(ring.terminated, row, load(step.terminated, lane))
+                scatter(ring.starts_segment, row, is_first | load(self.explored, lane))
+                scatter(ring.is_outdated, row, lane < 0)
+                store(ring.newest_position, lane, position + 1)
+                store(ring.episode_ended, lane, load(step.done, lane))
+            store(ring.step_count, learner, step_count + 1)
+            store(ring.filled_count, learner, minimum(load(ring.filled_count, learner) + 1, ring.capacity))
+
+
+class Reader(NamedTuple):
+    ring: Ring
+    offsets: Tensor  # [L, B]: age·N + n, modulo the number of transitions; age 0 is the newest
+    discounts: Tensor  # [L, n + 1]: the powers of γ
+    n_step: int
+    n_step_end: float
+    n_step_decay: float  # for each vector step
+    result: TransitionBatch  # the observations are [L, B·D], and the mask [L·B, A]
+    rows: Tensor  # [L, B]: where each return of `result` starts
+    q: Tensor  # [L·B, A]: the values at `result.observation`, for `mark_outdated`
+    max_regret: Tensor  # [L, 1]
+    batch_size: int
+
+    def read(self, batch: Batch) -> None:
+        ring, result = self.ring, self.result
+        for learner in iterate_learners(batch):
+            step_count, transition_count = (
+                load(ring.step_count, learner),
+                load(ring.filled_count, learner) * ring.env_count,
+            )
+            newest = (step_count - 1) % ring.capacity + ring.capacity
+            # Long returns propagate values quickly, but they evaluate the policies that collected them.
+            n_step = maximum(self.n_step - self.n_step_decay * to_float(step_count), self.n_step_end)
+            for sample in iterate_row(learner, self.batch_size):
+                offset = load(self.offsets, sample) % transition_count
+                lane, age = learner * ring.env_count + offset % ring.env_count, offset // ring.env_count
+                # Very short episodes overflow the observations' ring, but never within half of its length.
+                distance = gather(ring.newest_position, lane) - gather(
+                    ring.position, ring.find_row(lane, newest - age)
+                )
+                age = where(distance < ring.observation_capacity, age, age >> 1)
+                first = ring.find_row(lane, newest - age)
+                start, length = first - lane * ring.capacity, minimum(age + 1, to_index(n_step + 0.999))
+                for column in iterate_columns(sample, self.n_step - 1, length - 1):
+                    row = ring.find_row(lane, start + column + 1)
+                    stops = gather(ring.starts_segment, row) | gather(ring.is_outdated, row)
+                    length = accumulate_min(length, where(stops, column + 1, self.n_step))
+                reward, powers = to_float(length & 0), learner * (self.n_step + 1)
+                for column in iterate_columns(sample, self.n_step, length):
+                    term = gather(self.discounts, powers + column) * gather(
+                        ring.reward, ring.find_row(lane, start + column)
+                    )
+                    reward = accumulate_sum(reward, where(column < length, term, 0.0))
+                last = ring.find_row(lane, start + length - 1)
+                discount = where(gather(ring.terminated, last), 0.0, gather(self.discounts, powers + length))
+                store(self.rows, sample, first)
+                store(result.action, sample, gather(ring.action, first))
+                store(result.reward, sample, reward)
+                store(result.discount, sample, discount)
+                position = gather(ring.position, first)
+                source, next_source = (
+                    ring.find_observation(lane, position),
+                    ring.find_observation(lane, position + length),
+                )
+                copy_row(result.observation, sample, ring.observation, source, ring.column_count)
+                copy_row(result.next_observation, sample, ring.observation, next_source, ring.column_count)
+                if result.next_mask is not None and ring.next_mask is not None:
+                    copy_row(result.next_mask, sample, ring.next_mask, last, ring.action_count)
+
+    def mark_outdated(self, batch: Batch) -> None:
+        """Stop later returns before each sampled action that is now clearly worse (compare Watkins's Q(λ)).
+
+        A return through an old policy's mistakes underestimates the current policy. But one that stops at
+        every disagreement is hardly longer than one step, because most differences between values are noise.
+        """
+        ring = self.ring
+        for learner in iterate_learners(batch):
+            for sample in iterate_row(learner, self.batch_size):
+                row, q = load(self.rows, sample), gather_row(self.q, sample, ring.action_count)
+                # At an episode's first step this mask is another state's, but returns stop there anyway.
+                previous_row = row - 1 + where(row % ring.capacity == 0, ring.capacity, 0)
+                best = best_value(q, gather_row(ring.next_mask, previous_row, ring.action_count))
+                regret = best - get_action_value(q, gather(ring.action, row))
+                scatter(ring.is_outdated, row, regret > load(self.max_regret, learner))

@@ -1,0 +1,68 @@
+"""`qtorch.make_vector_env`: batched environments for a user's own training loop."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtorch.config.schema import Settings, parse_settings
+from qtorch.envs.loading import load_env
+from qtorch.errors import UsageError
+from qtorch.kernels.backends.selection import create_backend, require_device
+from qtorch.kernels.primitives import Batch
+from qtorch.types import EnvKernel, EnvRequest, StepBuffers, Transition
+
+
+class _Step(NamedTuple):
+    env: EnvKernel
+    buffers: StepBuffers
+
+    def run(self, batch: Batch) -> None:
+        self.env.step(batch, self.buffers)
+
+
+class BatchedEnv:
+    """L × N environments with encoded observations. Each resets as soon as its episode ends."""
+
+    def __init__(self, overrides: dict[str, Any]) -> None:
+        env_spec, settings = load_env(overrides), Settings(**overrides)
+        self.observation_space, self.action_count = env_spec.observations, env_spec.actions.size
+        shape, time_limit = (
+            (settings.seeds, settings.num_envs),
+            settings.max_episode_steps or env_spec.time_limit,
+        )
+        request = EnvRequest(
+            *shape, time_limit, settings.seed, torch.device(settings.device), settings.workers
+        )
+        self._env = env = env_spec.build(request)
+        self._step = env.step_on_host
+        if env.kernel is not None:
+            self._step = create_backend(settings).bind(_Step.run, _Step(env.kernel, env.buffers), shape).step
+
+    @property
+    def observation(self) -> Tensor:
+        """The observations to act on, [L, N] or [L, N, D]."""
+        return self._env.buffers.observation.clone()
+
+    @property
+    def mask(self) -> Tensor | None:
+        """The actions that they allow, [L, N, A], or None if the environment has no masks."""
+        return self._env.buffers.get_mask(None)
+
+    def step(self, action: Tensor) -> Transition:
+        """action: [L, N], from 0 to A − 1."""
+        self._env.buffers.set_action(action, "step() received")
+        self._step()
+        for message in self._env.errors.values():
+            raise UsageError(message)
+        return self._env.buffers.copy_transition()
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def make_vector_env(env: Any, num_envs: int = 1, learners: int = 1, **settings: Any) -> BatchedEnv:
+    """`settings` are those of `train` that describe an environment, and `seed`, `device` and `workers`."""
+    overrides = parse_settings({"env": env, "num_envs": num_envs, "seeds": learners} | settings)
+    require_device(overrides.get("device", Settings.device))
+    return BatchedEnv(overrides)

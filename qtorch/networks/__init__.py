@@ -1,1 +1,0 @@
-"""Q-networks and their input preprocessing."""
