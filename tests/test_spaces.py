@@ -9,8 +9,8 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from qtorch.networks.preprocessing import ObservationPreprocessor
 
+from qtorch.agents.dqn.preprocessing import Preprocessor
 from qtorch.errors import UsageError
 from qtorch.kernels.discretizer import compute_states, create_discretizer
 from qtorch.spaces import Actions, Observations
@@ -160,8 +160,7 @@ def test_each_finite_observation_has_a_distinct_index_key_and_one_hot_encoding(p
     space = spaces.Dict({f"k{i}": part for i, part in enumerate(parts)}) if as_dict else spaces.Tuple(parts)
     space.seed(0)
     observations, samples = Observations.of(space), [space.sample() for _ in range(25)]
-    one_hot = [True] * len(observations.low)
-    preprocess = ObservationPreprocessor(observations, 1, torch.device("cpu"), one_hot, is_built_in=False)
+    preprocess = Preprocessor(observations, 1, [], is_built_in=False)
     indices = [observations.encode(sample) for sample in samples]
     vectors = list(map(tuple, preprocess(torch.tensor([indices])).dense[0].tolist()))
     expected = [spaces.flatten(space, sample).tobytes() for sample in samples]

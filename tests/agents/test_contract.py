@@ -55,7 +55,7 @@ def test_a_learner_with_alpha_zero_is_frozen(kind):
 
 
 @pytest.mark.parametrize("name", ["q", "expected-sarsa", "model", "mlp"])
-def test_a_learner_is_unaffected_by_a_nan_learner_in_its_stack(name):
+def test_a_learner_is_unaffected_by_a_nan_learner_in_its_stack(name, monkeypatch):
     stacked, alone = (
         make_agent(gammas=(0.5, 0.9), num_envs=6, **KINDS[name]),
         make_agent(num_envs=6, **KINDS[name]),
@@ -64,7 +64,10 @@ def test_a_learner_is_unaffected_by_a_nan_learner_in_its_stack(name):
         weights.copy_(stacked.weights()[key][1:])
     if name == "mlp":
         alone.learner.target_parameters.copy_(stacked.learner.target_parameters[1:])
-        alone.replay.counters.copy_(stacked.replay.counters[1:])
+        # Both sample the same offsets, whatever their number of learners.
+        monkeypatch.setattr(
+            torch.Tensor, "random_", lambda offsets, generator: offsets.copy_(torch.arange(16) * 7)
+        )
     for step in generate_transitions(2):
         step.reward[0] = torch.nan
         with torch.no_grad():
@@ -106,7 +109,7 @@ def test_weights_and_state_dict_restore_an_agent(kind):
 
 @every_agent
 def test_masks_apply_and_an_empty_terminal_mask_gives_no_nan(kind):
-    agent = make_agent(num_envs=6, **kind)
+    agent = make_agent(num_envs=6, masked=True, **kind)
     apply_transitions(
         agent, [make_transition([0] * 6, 0, 1, 1, terminated=True, mask=[False, False])] * 9, make_column(0.1)
     )

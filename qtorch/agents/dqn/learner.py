@@ -92,8 +92,13 @@ class DqnLearner:
         online.fuse(setup.backend)
         self.target.fuse(setup.backend)
         self._optimizer = Optimizer(self.parameters, setup)
+        # Autograd accumulates straight into the optimizer's gradient, except where its part is strided.
+        self._strided_gradients = []
         for parameter, gradient in online.view_as_parameters(self._optimizer.gradient):
-            parameter.grad = gradient
+            if gradient.is_contiguous():
+                parameter.grad = gradient
+            else:
+                self._strided_gradients.append((parameter, gradient))
         self._popart, self._input_sums = PopArt([online, self.target]), online.preprocessor.create_sums()
 
         # Values propagate one backup per 1 / rate updates, so a short run needs a faster target network.
@@ -135,6 +140,10 @@ class DqnLearner:
             losses = self._compute_losses(batch, online)
             weight = self._loss_weight if batch.weight is None else self._loss_weight * batch.weight
             (weight * losses).sum().backward()
+        for parameter, gradient in self._strided_gradients:
+            if parameter.grad is not None:
+                gradient.add_(parameter.grad)
+                parameter.grad = None
         self._optimizer.step()
         self._update_target()
         return average_quantiles(values)

@@ -147,11 +147,8 @@ class Reader(NamedTuple):
                 store(result.action, sample, gather(ring.action, first))
                 store(result.reward, sample, reward)
                 store(result.discount, sample, discount)
-                position = gather(ring.position, first)
-                source, next_source = (
-                    ring.find_observation(lane, position),
-                    ring.find_observation(lane, position + length),
-                )
+                source = ring.find_observation(lane, gather(ring.position, first))
+                next_source = ring.find_observation(lane, gather(ring.position, last) + 1)
                 copy_row(result.observation, sample, ring.observation, source, ring.column_count)
                 copy_row(result.next_observation, sample, ring.observation, next_source, ring.column_count)
                 if result.next_mask is not None and ring.next_mask is not None:
@@ -170,5 +167,5 @@ class Reader(NamedTuple):
                 # At an episode's first step this mask is another state's, but returns stop there anyway.
                 previous_row = row - 1 + where(row % ring.capacity == 0, ring.capacity, 0)
                 best = best_value(q, gather_row(ring.next_mask, previous_row, ring.action_count))
-                regret = best - get_action_value(q, gather(ring.action, row))
+                regret = best - get_action_value(q, to_index(gather(ring.action, row)))
                 scatter(ring.is_outdated, row, regret > load(self.max_regret, learner))

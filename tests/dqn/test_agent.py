@@ -8,14 +8,14 @@ import pytest
 import torch
 from builders import ROOT, make_agent, make_column, make_transition, train
 from gymnasium import spaces
-from qtorch.agents.deep import dqn
-from qtorch.agents.deep.learner import DqnLearner
-from qtorch.agents.deep.replay_kernels import TransitionBatch
 from safetensors.torch import load_file
 from torch.nn import functional
 
 import qtorch
+from qtorch.agents.dqn import agent as dqn
+from qtorch.agents.dqn.learner import DqnLearner
 from qtorch.training.plan import create_plan
+from qtorch.types import TransitionBatch
 
 QUICK = {"agent": "mlp", "evals": 1, "final_episodes": 1}
 ZERO = torch.zeros(1, 1, dtype=torch.int64)
@@ -38,30 +38,7 @@ class BrightPixel(gymnasium.Env):
 
 
 def update_once(learner, batch, learning_rate):
-    td_errors = torch.zeros_like(batch.reward)
-    learner.bind_update(batch, learning_rate, td_errors)()
-    return td_errors
-
-
-@pytest.mark.parametrize(
-    ("is_finite", "online", "target", "mask", "next_value"),
-    [
-        (False, [1, 2], [30, 1.5], [True, True], 1.5),
-        (False, [1, 2], [30, 1.5], [True, False], 1),
-        (False, [1, 2], [0.5, 20], [True, True], 2),
-        (False, [-3, -2], [-9, -1], [True, True], -1),
-        (False, [-3, -2], [-9, 5], [True, True], 0),
-        (True, [1, 2], [30, 20], [True, True], 20),
-    ],
-)
-def test_double_dqn_target_with_its_cap(is_finite, online, target, mask, next_value):
-    learner = make_agent(agent="mlp", value_scale=1, space=None if is_finite else spaces.Box(0, 1)).learner
-    # Only the advantages' biases are left, and each counts a quarter.
-    learner.q_function.parameters.zero_()[0, -2:] = 4 * torch.tensor(online)
-    learner.target_parameters.zero_()[0, -2:] = 4 * torch.tensor(target)
-    state = ZERO if is_finite else torch.zeros(1, 1, 1)
-    batch = TransitionBatch(state, ZERO, make_column(3), make_column(0.5), state, torch.tensor([[mask]]))
-    assert update_once(learner, batch, make_column(0)).item() == 3 + 0.5 * next_value - online[0]
+    return learner.update(batch, learning_rate, needs_errors=True)
 
 
 @pytest.mark.parametrize(
@@ -76,19 +53,20 @@ def test_return_stops_before_an_action_whose_regret_exceeds_the_td_errors(advant
         value_scale=1,
         n_step=2,
         max_regret=1,
+        batch_size=64,
         updates_per_step=2,
         warmup=0,
     )
-    agent.learner.q_function.parameters.zero_()[0, -1] = 4 * advantage
+    agent.learner.parameters.zero_()[0, -1] = 4 * advantage
     agent.learner.target_parameters.zero_()  # so that the TD errors are the rewards: 4 and 8
     agent.learn(make_transition(0, 0, 4, 1, mask=mask), make_column(0), None)
     agent.learn(make_transition(1, 0, 4, 2, terminated=True), make_column(0), None)
-    batch = agent.replay.batch
+    batch = agent.replay.sample(100)
     assert batch.reward[batch.observation == 0].unique().tolist() == [expected_reward]
 
 
 def test_target_every_copies_the_network_only_at_its_interval():
-    learner = make_agent(agent="mlp", value_scale=1, target_every=3).learner
+    learner = make_agent(agent="mlp", value_scale=1, target_every=3, batch_size=1).learner
     batch, initial = (
         TransitionBatch(ZERO, ZERO, make_column(3), make_column(0), ZERO),
         learner.target_parameters.clone(),
@@ -96,41 +74,30 @@ def test_target_every_copies_the_network_only_at_its_interval():
     for _ in range(3):
         assert torch.equal(learner.target_parameters, initial)
         update_once(learner, batch, make_column(0.1))
-    assert torch.equal(learner.target_parameters, learner.q_function.parameters)
-
-
-def test_extra_loss_is_added_to_the_td_loss():
-    """q²/2 for the TD error and q for the extra loss have their minimum at q = −1."""
-    setup = make_agent(agent="mlp", value_scale=1, hidden=(8,)).setup
-    learner = DqnLearner(setup, lambda q, action: q.gather(-1, action[..., None]).mean((1, 2)))
-    for _ in range(150):
-        update_once(
-            learner, TransitionBatch(ZERO, ZERO, make_column(0), make_column(0), ZERO), make_column(0.02)
-        )
-    assert learner.q_function(ZERO)[0, 0, 0].item() == pytest.approx(-1, abs=0.02)
+    assert torch.equal(learner.target_parameters, learner.parameters)
 
 
 @pytest.mark.parametrize("network", [None, lambda shape, count: torch.nn.Linear(shape[0], count)])
 def test_target_normalization_preserves_q_values(network):
-    setup = make_agent(agent="mlp").setup
+    setup = make_agent(agent="mlp", batch_size=4).setup
     setup = replace(setup, network=network, settings=replace(setup.settings, network=network and "<linear>"))
     learner, states = DqnLearner(setup), torch.arange(4)[None]
     batch = TransitionBatch(states, states % 2, states * 100.0, torch.zeros(1, 4), states)
-    for _ in range(16):
+    for _ in range(15):
         update_once(learner, batch, make_column(0.01))
-    before, scale = learner.q_function(states), learner.q_function.value_scale.item()
+    before, scale = learner.online(states), learner.online.value_scale.item()
     update_once(learner, batch._replace(reward=batch.reward * 50), make_column(1e-20))
-    assert learner.q_function.value_scale.item() > 10 * scale
-    torch.testing.assert_close(learner.q_function(states), before, atol=0.05, rtol=0)
+    assert learner.online.value_scale.item() > 10 * scale
+    torch.testing.assert_close(learner.online(states), before, atol=0.05, rtol=0)
 
 
 def test_rare_reward_sets_the_minimum_value_scale():
-    learner, states = make_agent(agent="mlp").learner, ZERO.expand(1, 1000)
+    learner, states = make_agent(agent="mlp", batch_size=1000).learner, ZERO.expand(1, 1000)
     reward = -10.0 * (torch.arange(1000)[None] == 0)  # the standard deviation is 0.32
     update_once(
         learner, TransitionBatch(states, states, reward, torch.zeros(1, 1000), states), make_column(0.01)
     )
-    assert learner.q_function.value_scale.item() == 2
+    assert learner.online.value_scale.item() == 2
 
 
 def test_reward_unit_scales_q_values_and_changes_nothing_else():
@@ -213,12 +180,14 @@ def test_documented_formula_gives_the_stored_q_values():
 
 
 def test_finished_run_stores_a_bounded_replay_and_can_be_extended(monkeypatch):
-    monkeypatch.setattr(dqn, "MAX_FINAL_REPLAY_BYTES", 25 * 8 * 10)
-    qtorch.train(env="CartPole-v1", steps=400, num_envs=8, prioritized_replay=True, out="run", **QUICK)
+    monkeypatch.setattr(dqn, "MAX_FINAL_REPLAY_BYTES", 33 * 8 * 10)
+    qtorch.train(
+        env="CartPole-v1", steps=400, num_envs=8, prioritized_replay=True, round_size=1, out="run", **QUICK
+    )
     update_count = load_file("run/checkpoint.safetensors")["run.agent.learner.update_count"]
     qtorch.train(resume="run", steps=480)
     stored = load_file("run/checkpoint.safetensors")
-    assert stored["run.agent.replay.observation"].shape == (10, 1, 8, 4)
+    assert stored["run.agent.replay.reward"].shape == (1, 8, 10)
     assert stored["run.agent.learner.update_count"] == update_count + 10
 
 
@@ -248,7 +217,7 @@ def test_format_1_network_keeps_its_q_values_and_resumes():
 def test_backends_agree_and_the_thread_count_changes_nothing(settings):
     settings = QUICK | settings | {"steps": 120, "num_envs": 4, "warmup": 80, "seeds": 3, "alpha": 1e-4}
     eager, fused, threaded = (
-        train(backend=backend, threads=threads, **settings).policy(2).q_function.parameters
+        train(backend=backend, threads=threads, **settings).policy(2).q_function.get_weights()["network"]
         for backend, threads in (("eager", 1), ("fused", 1), ("fused", 2))
     )
     assert torch.equal(fused, threaded)

@@ -1,16 +1,16 @@
 import signal
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 from builders import train
-from qtorch.networks.interface import OutputLayer
-from qtorch.networks.user_module import ModuleArchitecture
+from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import qtorch
 from qtorch.errors import UsageError
-from qtorch.kernels.random import RandomStream
 
 CARTPOLE = {"agent": "mlp", "env": "CartPole-v1", "num_envs": 8, "evals": 1, "final_episodes": 1}
 NETWORK_SOURCE = """
@@ -76,9 +76,38 @@ def test_outputs_are_rescaled_only_through_a_final_linear_layer(is_affine):
     def create_module(observation_shape, action_count):
         return nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2), nn.Identity() if is_affine else nn.ReLU(True))
 
-    architecture = ModuleArchitecture(create_module, [4], 2, 0, RandomStream(0, torch.device("cpu")))
-    # The first layer has 10 parameters; the second has 4 weights and 2 biases.
-    assert architecture.output_layer == (OutputLayer(10, 4, 14, 2, 2) if is_affine else OutputLayer())
+    network, observation = qtorch.QNetwork(Box(0, 1, (4,)), 2, network=create_module), torch.rand(1, 5, 4)
+    with torch.no_grad():
+        before = network(observation)
+        network.body.rescale(torch.tensor([[[3.0]]]), torch.tensor([[[7.0]]]))
+        torch.testing.assert_close(network(observation), 3 * before + 7 if is_affine else before)
+
+
+class EmbeddingNetwork(nn.Sequential):
+    def __init__(self, observation_shape, action_count):
+        super().__init__(nn.Embedding(100, 8), nn.Flatten(), nn.Linear(16, action_count))
+
+    def forward(self, observation):
+        return super().forward(observation.long())
+
+
+class Catalog(gymnasium.Env):
+    """One step: the parity of the first of two ids pays 1."""
+
+    observation_space, action_space = Box(0, 99, (2,), np.int64), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ids = self.np_random.integers(100, size=2)
+        return self.ids, {}
+
+    def step(self, action):
+        return self.ids, float(action == self.ids[0] % 2), True, False, {}
+
+
+def test_ids_in_an_integer_box_reach_the_module_unchanged():
+    settings = {"steps": 4000, "num_envs": 8, "alpha": 0.03, "evals": 1, "final_episodes": 200}
+    assert train(agent="mlp", env=Catalog, network=EmbeddingNetwork, **settings).scores.item() > 0.95
 
 
 @pytest.mark.parametrize(
