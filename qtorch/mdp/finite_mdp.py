@@ -22,11 +22,12 @@ def _convert_array(name: str, values: Any, dtype: torch.dtype, shape: Sequence[i
         raise UsageError(f"{name} is not a rectangular array of numbers") from None
     if shape is not None and array.ndim and array.shape != tuple(shape):
         raise UsageError(f"{name} has shape {list(array.shape)}, but needs {list(shape)}")
-    converted = array.to(dtype, copy=isinstance(values, Tensor))
+    stored_part = array[tuple(slice(None if stride else 1) for stride in array.stride())]  # once, if expanded
+    converted = stored_part.to(dtype, copy=isinstance(values, Tensor))
     if array.is_floating_point() and not dtype.is_floating_point and (inexact := array != converted).any():
         expected = "true or false" if dtype == torch.bool else "integers"
         raise UsageError(f"{name} must contain {expected}, not {array[inexact][0].item():g}")
-    return converted if shape is None else converted.expand(*shape)
+    return converted.expand(shape or array.shape)
 
 
 def _require_all(condition: Tensor, message: str) -> None:
@@ -34,10 +35,6 @@ def _require_all(condition: Tensor, message: str) -> None:
     if not condition.numpy().all():
         location = zip(("state", "action"), (~condition).nonzero()[0].tolist(), strict=False)
         raise UsageError(f"{message} ({', '.join(f'{name} {index}' for name, index in location)})")
-
-
-def _is_finite(array: Tensor) -> Tensor:
-    return torch.from_numpy(np.isfinite(array.numpy()))
 
 
 class FiniteMDP:
@@ -72,8 +69,9 @@ class FiniteMDP:
         self.probability = _convert_array("probability", probability, torch.float64, shape)
         self.reward = _convert_array("reward", reward, torch.float64, shape)
         self.terminated = _convert_array("terminated", terminated, torch.bool, shape)
+        states = torch.arange(self.states)
         if np.ndim(start) == 0:
-            start = torch.arange(self.states) == _convert_array("start", start, torch.int64)
+            start = states == _convert_array("start", start, torch.int64)
         self.start = _convert_array("the start distribution", start, torch.float64, shape[:1])
 
         def convert_optional(name: str, values: Any, dtype: torch.dtype, axis_count: int) -> Tensor | None:
@@ -83,38 +81,36 @@ class FiniteMDP:
         self.reward_noise = convert_optional("reward_noise", reward_noise, torch.float64, 3)
         self.goals = convert_optional("goals", goals, torch.bool, 1)
         self.observations = convert_optional("observations", observations, torch.int64, 1)
+        self.allowed = torch.ones(shape[:2], dtype=torch.bool) if self.masks is None else self.masks
+        self.state_observations = states if self.observations is None else self.observations
         if self.masks is not None:
             self._replace_undefined_outcomes(self.masks)
-        for condition, message in self._check_outcomes():
+        for message, condition in self._check_outcomes().items():
             _require_all(condition, message)
         if not ((self.start >= 0).all() and abs(self.start.sum() - 1) <= _PROBABILITY_TOLERANCE):
             raise UsageError("start must be a state, or probabilities that add up to 1")
         if self.reward_noise is not None:
-            is_valid = _is_finite(self.reward_noise) & (self.reward_noise >= 0)
+            is_valid = (self.reward_noise >= 0) & (self.reward_noise < torch.inf)
             _require_all(is_valid, "reward_noise is negative, NaN or infinite")
-        if self.observations is not None:
-            _require_all(self.observations >= 0, "an observation is negative")
+        _require_all(self.state_observations >= 0, "an observation is negative")
         if self.masks is not None:
             _require_all(self.masks.any(-1) | ~self.reachable, "no action is allowed in a non-terminal state")
 
-    def _check_outcomes(self) -> list[tuple[Tensor, str]]:
-        """Return each condition, [S, A] or [S, A, K], with the message for its violation."""
+    def _check_outcomes(self) -> dict[str, Tensor]:
+        """Return each condition, [S, A] or [S, A, K], by the message for its violation."""
         is_state = (self.next_state >= 0) & (self.next_state < self.states)
-        total_probability = torch.from_numpy(np.einsum("sak->sa", self.probability.numpy()))
-        return [
-            (is_state, f"a next state is not one of the {self.states} states"),
-            (_is_finite(self.reward), "a reward is NaN or infinite"),
-            (self.probability >= 0, "a probability is negative or NaN"),
-            (
-                total_probability.sub_(1).abs_() < _PROBABILITY_TOLERANCE,
-                "the probabilities do not add up to 1",
-            ),
-        ]
+        total = torch.from_numpy(np.einsum("sak->sa", self.probability.numpy()))
+        return {
+            f"a next state is not one of the {self.states} states": is_state,
+            "a reward is NaN or infinite": torch.from_numpy(np.isfinite(self.reward.numpy())),
+            "a probability is negative or NaN": self.probability >= 0,
+            "the probabilities do not add up to 1": total.sub_(1).abs_() < _PROBABILITY_TOLERANCE,
+        }
 
     def _replace_undefined_outcomes(self, masks: Tensor) -> None:
         """A masked action without valid outcomes becomes a self-loop, so that every row can be sampled."""
-        is_valid = torch.stack([check.view(*masks.shape, -1).all(-1) for check, _ in self._check_outcomes()])
-        keep = (masks | is_valid.all(0))[..., None]
+        checks = [check.reshape(*masks.shape, -1) for check in self._check_outcomes().values()]
+        keep = masks[..., None] | torch.cat(checks, -1).all(-1, keepdim=True)
         if not keep.all():
             self.next_state = self.next_state.where(keep, torch.arange(self.states)[:, None, None])
             self.probability = self.probability.where(keep, 1 / self.outcomes)
@@ -130,21 +126,15 @@ class FiniteMDP:
             raise UsageError(f"transitions has shape {list(probability.shape)}, but needs [S, A, S]")
         is_terminal = _convert_array("terminal", terminal, torch.bool, probability.shape[:1])
         # The rows of terminal states and masked actions are never sampled, so they may be empty.
-        is_unused = is_terminal[:, None]
-        if options.get("masks") is not None:
-            is_unused = is_unused | ~_convert_array(
-                "masks", options["masks"], torch.bool, probability.shape[:2]
-            )
+        masks = True if options.get("masks") is None else options["masks"]
+        is_unused = is_terminal[:, None] | ~_convert_array("masks", masks, torch.bool, probability.shape[:2])
         probability = torch.where(is_unused[..., None], torch.eye(len(is_terminal))[:, None], probability)
         next_state = probability.abs().topk(max(1, int((probability != 0).sum(-1).max()))).indices
-        axis_count = 3 if np.ndim(rewards) == 3 else 2
-        reward = _convert_array("rewards", rewards, torch.float64, probability.shape[:axis_count])
-        reward = (
-            reward.gather(2, next_state) if axis_count == 3 else reward[..., None].expand(next_state.shape)
-        )
-        return cls(
-            next_state, probability.gather(2, next_state), reward, is_terminal[next_state], start, **options
-        )
+        reward_shape = probability.shape[: max(2, np.ndim(rewards))]
+        reward = _convert_array("rewards", rewards, torch.float64, reward_shape)
+        reward = torch.atleast_3d(reward).expand_as(probability)
+        outcomes = (probability.gather(2, next_state), reward.gather(2, next_state), is_terminal[next_state])
+        return cls(next_state, *outcomes, start, **options)
 
     @classmethod
     def from_table(cls, table: Mapping[int, Any], start: Any = 0, **options: Any) -> "FiniteMDP":
@@ -171,16 +161,6 @@ class FiniteMDP:
         names = ["next_state", "probability", "reward", "terminated", "start"]
         names += ["masks", "reward_noise", "goals", "observations"]
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
-    @cached_property
-    def allowed(self) -> Tensor:
-        """The masks, or all true, [S, A]."""
-        return torch.ones(self.states, self.actions, dtype=torch.bool) if self.masks is None else self.masks
-
-    @cached_property
-    def state_observations(self) -> Tensor:
-        """The observation of each state, [S]."""
-        return torch.arange(self.states) if self.observations is None else self.observations
 
     @cached_property
     def observed_masks(self) -> Tensor | None:

@@ -52,27 +52,21 @@ def evaluate_policies(mdp: FiniteMDP, policies: Tensor, horizon: int) -> PolicyO
     else:
         evaluate, size = _evaluate_by_stepping, state_count * mdp.outcomes
 
-    # With several policies, compute each state-action pair once; with few, only those that they select.
-    pairs = states * mdp.actions + actions
-    table = _create_chains(mdp, states, None) if policy_count > mdp.actions else None
+    # Each state-action pair that any policy selects is computed once.
+    pairs, is_selected = states * mdp.actions + actions, np.zeros(mdp.states * mdp.actions, bool)
+    is_selected[pairs] = True
+    table, table_rows = _create_chains(mdp, states, np.flatnonzero(is_selected)), is_selected.cumsum() - 1
     totals = []
-    for chunk in np.array_split(pairs, min(policy_count, 1 + policy_count * size // _CHUNK_SIZE)):
-        if table is None:
-            chains = _create_chains(mdp, states, chunk)
-        else:
-            chains = _Chains(*(array.take(chunk, 0) for array in table[:3]), start=table.start)  # type: ignore[misc]
-        totals.append(evaluate(chains, horizon))
+    for rows in np.array_split(table_rows[pairs], min(policy_count, 1 + policy_count * size // _CHUNK_SIZE)):
+        totals.append(evaluate(_Chains._make([*(x.take(rows, 0) for x in table[:3]), table.start]), horizon))
     return PolicyOutcome(*torch.from_numpy(np.concatenate(totals)[inverse].T.copy()))
 
 
-def _create_chains(mdp: FiniteMDP, states: np.ndarray, pairs: np.ndarray | None) -> _Chains:
-    """pairs: s·A + a, [L, R]; with None, the leading axis of the result is every pair, [S·A]."""
-    index = slice(None) if pairs is None else np.divmod(pairs, mdp.actions)
-    shape = (-1, mdp.outcomes) if pairs is None else (*pairs.shape, mdp.outcomes)
-    next_state, probability, reward, terminated = (
-        array.numpy()[index].reshape(shape)
-        for array in (mdp.next_state, mdp.probability, mdp.reward, mdp.terminated)
-    )
+def _create_chains(mdp: FiniteMDP, states: np.ndarray, pairs: np.ndarray) -> _Chains:
+    """pairs: s·A + a, [P]. The result has the leading axis P instead of [L, R]."""
+    index = np.divmod(pairs, mdp.actions)
+    arrays = (mdp.next_state, mdp.probability, mdp.reward, mdp.terminated)
+    next_state, probability, reward, terminated = (array.numpy()[index] for array in arrays)
     probability = probability / probability.sum(-1, keepdims=True)
     at_goal = terminated & (mdp.goals is not None and mdp.goals.numpy()[next_state])
     gain = np.stack([(probability * term).sum(-1) for term in (reward, at_goal, terminated & ~at_goal)], -1)

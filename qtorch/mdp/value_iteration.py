@@ -13,7 +13,6 @@ from qtorch.errors import UsageError
 from qtorch.mdp.graph import sort_unique
 
 _MIN_SWEEP_WORK = 20_000  # the fixed cost of a sweep, in outcomes
-_CHUNK_OUTCOMES = 2**16  # fits the processor's cache
 
 
 @dataclass(frozen=True)
@@ -26,19 +25,11 @@ class BellmanOperator:
 
     def compute_q(self, value: np.ndarray, states: np.ndarray | None = None) -> np.ndarray:
         """value: [S]; the result: [A, S], or [A, len(states)]."""
-        if states is not None:
-            arrays = (array.take(states, -1) for array in (self.reward, self.weight, self.next_state))
-            return _compute_backup(value, *arrays)
-        parts = [_compute_backup(value, *chunk) for chunk in self._chunks]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
-
-    @cached_property
-    def _chunks(self) -> list[list[np.ndarray]]:
-        size = max(1, _CHUNK_OUTCOMES // self.weight[..., 0].size)
-        return [
-            [array[..., first : first + size] for array in (self.reward, self.weight, self.next_state)]
-            for first in range(0, self.reward.shape[1], size)
-        ]
+        arrays = (self.reward, self.weight, self.next_state)
+        reward, weight, next_state = arrays if states is None else (x.take(states, -1) for x in arrays)
+        next_value = value.take(next_state, mode="clip")  # the indices are valid, and "clip" skips the check
+        next_value *= weight
+        return reward + (next_value[0] if len(weight) == 1 else next_value.sum(0))
 
     @cached_property
     def _reverse_edges(self) -> tuple[np.ndarray, np.ndarray]:
@@ -53,14 +44,6 @@ class BellmanOperator:
         ends = offsets[states + 1]
         counts = ends - offsets[states]
         return sort_unique(sources[np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())])
-
-
-def _compute_backup(
-    value: np.ndarray, reward: np.ndarray, weight: np.ndarray, next_state: np.ndarray
-) -> np.ndarray:
-    next_value = value.take(next_state, mode="clip")  # the indices are valid, and "clip" skips the check
-    next_value *= weight
-    return reward + (next_value[0] if len(weight) == 1 else next_value.sum(0))
 
 
 def iterate_values(
