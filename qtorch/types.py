@@ -79,6 +79,7 @@ class StepBuffers(NamedTuple):
     next_mask_index: Tensor
     terminated: Tensor
     done: Tensor
+    episode_end: Tensor  # `done`, except where a batched environment cuts a fragment of an episode
     masks: Tensor | None  # [R, A], or None if every action is always allowed
     action_count: Static
 
@@ -133,7 +134,8 @@ def create_step_buffers(
         next_observation=create_observation_buffer(),
         next_mask_index=create_buffer(torch.int64),
         terminated=create_buffer(torch.bool),
-        done=create_buffer(torch.bool),
+        done=(done := create_buffer(torch.bool)),
+        episode_end=done,
         masks=masks,
         action_count=action_count,
     )
@@ -288,6 +290,7 @@ class EnvSpec:
     time_limit: int | None
     build: Callable[[EnvRequest], VectorEnv]
     uses_gymnasium: bool = False  # stepped through Gymnasium, not as tensors
+    is_batched: bool = False  # the user's own vector environment, whose steps cost as little as tensors'
     mdp: FiniteMDP | None = None
     # Whether terminating is a success: by final observation, [S]; always, [1]; or None if there is no goal.
     goals: Tensor | None = None
@@ -299,6 +302,11 @@ class EnvSpec:
     map: str | None = None
     render_modes: tuple[str, ...] = ()
     fingerprint: str = ""  # a hash of the content
+
+    @property
+    def max_default_env_count(self) -> int | None:
+        """The largest N that a default rule may choose; None where the environment's step is a kernel."""
+        return 8 if self.uses_gymnasium else 4096 if self.is_batched else None
 
     @property
     def action_labels(self) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from qtorch.agents.definition import AgentDefinition
-from qtorch.config.defaults import MAX_DEFAULT_GYMNASIUM_ENVS, estimate_steps, fit_env_count
+from qtorch.config.defaults import estimate_steps, fit_env_count
 from qtorch.config.parsing import format_object_name
 from qtorch.config.schema import Overrides, Settings
 from qtorch.errors import UsageError
@@ -51,7 +51,7 @@ def _build_q_function(agent_class: Callable[..., Agent], setup: Setup, weights: 
 
 def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     steps = estimate_steps(overrides, 300_000 if env_spec.uses_gymnasium else 1_000_000)
-    max_env_count = MAX_DEFAULT_GYMNASIUM_ENVS if env_spec.uses_gymnasium else 16_384
+    max_env_count = env_spec.max_default_env_count or 16_384
     return {
         "steps": steps,
         "num_envs": fit_env_count(steps, 2000, max_env_count),

@@ -47,7 +47,11 @@ def _describe_interaction(trainer: Trainer, curves: Curves, frames: Sequence[Fra
     settings, env_spec, schedule = trainer.plan.settings, trainer.plan.env_spec, trainer.collector.schedule
     result: dict[str, Any] = {
         "env": settings.env,
-        "stepped": "through Gymnasium" if env_spec.uses_gymnasium else "as tensors",
+        "stepped": "through Gymnasium"
+        if env_spec.uses_gymnasium
+        else "in batches"
+        if env_spec.is_batched
+        else "as tensors",
         "backend": trainer.collector.backend_name,
         "num_envs": settings.num_envs,
         "eval_steps": trainer.evaluator.step_count,

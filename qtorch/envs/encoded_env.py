@@ -18,7 +18,7 @@ _NUMBER_TYPES = (float, int, np.float64)
 class EnvConstructor:
     """Everything that the instances of an environment are created from, in any process."""
 
-    factory: Callable[[Any], Any]  # takes the time limit
+    factory: Callable[..., Any]  # takes the time limit, or `num_envs` for a batched environment
     observations: Observations
     actions: Actions
     masked: bool

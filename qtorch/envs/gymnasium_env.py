@@ -1,7 +1,6 @@
 """The Gymnasium backend: any environment, stepped in Python, writing straight into the step buffers."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import batched
@@ -40,15 +39,13 @@ class GymnasiumVectorEnv(HostEnv):
         self._wrapper_state: StateDict = {}
         self._workers: list[WorkerEnv] = []
         self._envs: list[Any] = self._workers if request.workers else []
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
+        with self._close_on_error():
             self._create_envs(constructor, request)
             self._step_functions = [
                 env.step if self._seen_states is None else _index_states(env.step, self._seen_states)
                 for env in self._envs
             ]
             self.reset(request.seed)
-            on_failure.pop_all()
 
     def _create_envs(self, constructor: EnvConstructor, request: EnvRequest) -> None:
         payload = serialize(constructor, "remove --workers") if request.workers else b""

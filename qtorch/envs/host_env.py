@@ -1,6 +1,7 @@
 """What the vector environments that call the user's Python code have in common."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -31,6 +32,14 @@ class HostEnv:
         self.buffers = create_step_buffers(shape, observations, action_count, masks, device)
         self.buffers.mask_index.copy_(lanes)
         self.buffers.next_mask_index.copy_(lanes + lanes.numel())
+
+    @contextmanager
+    def _close_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
     def get_known_masks(self) -> Tensor | None:
         """An action that a state has never allowed has no learned value there."""

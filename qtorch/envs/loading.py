@@ -11,8 +11,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
 from qtorch.config.schema import Settings
+from qtorch.envs.batched_env import BatchedEnv
 from qtorch.envs.encoded_env import EnvConstructor
 from qtorch.envs.fingerprint import compute_fingerprint
 from qtorch.envs.finite_dynamics import create_finite_spec
@@ -72,6 +74,9 @@ def create_renderable_env(settings: Mapping[str, Any]) -> gymnasium.Env | None:
     """Return the environment of `load_env(settings)` with render_mode "rgb_array"; None if it has none."""
     if isinstance(settings.get("env"), FiniteMDP | gymnasium.Env):
         return None
+    settings = {**settings, "workers": True}  # selects the single environment of an id that has both kinds
+    if resolve_source(settings).is_batched:
+        return None
     arguments = dict(settings.get("env_args") or {}) | {"render_mode": "rgb_array"}
     try:
         env = resolve_source({**settings, "env_args": arguments}).factory()
@@ -89,6 +94,10 @@ def _release_instance(instance: weakref.ref) -> None:
         gc.collect()
 
 
+def _get_space_names(source: Source) -> list[str]:
+    return [f"{'single_' * source.is_batched}{kind}_space" for kind in ("observation", "action")]
+
+
 def _create_instance(source: Source) -> Any:
     try:
         with np.errstate(invalid="ignore"):  # a lake with no start is reported later
@@ -100,9 +109,12 @@ def _create_instance(source: Source) -> Any:
             raise
         cause = str(error).partition(" was raised from")[0]
         raise UsageError(f"{source.name} refused its --env-arg: {type(error).__name__}: {cause}") from None
-    if not isinstance(env, gymnasium.Env):
-        raise UsageError(f"{source.name} returned a {type(env).__name__}, which is not a gymnasium.Env")
-    for space in ("observation_space", "action_space"):
+    if not isinstance(env, VectorEnv if source.is_batched else gymnasium.Env):
+        raise UsageError(
+            f"{source.name} returned a {type(env).__name__}; it must return a gymnasium.Env, or else take "
+            "num_envs, which --num-envs sets, and return a gymnasium.vector.VectorEnv"
+        )
+    for space in _get_space_names(source):
         if not hasattr(env, space):
             raise UsageError(f"{source.name} has no {space}; set it in __init__")
     return env
@@ -111,8 +123,11 @@ def _create_instance(source: Source) -> Any:
 @isolate_global_generators(0)
 def _inspect_env(source: Source, wrappers: list[Callable]) -> tuple[EnvSpec, weakref.ref]:
     """Return the spec, with a rollout's digest as its fingerprint, and a reference to the closed instance."""
+    if source.is_batched and wrappers:
+        raise UsageError(f"{source.name} is batched: remove --wrapper, --observation-key, --reset-option")
     env = create_wrapped_env(partial(_create_instance, source), wrappers, None)
-    actions, observations = Actions.of(env.action_space), Observations.of(env.observation_space)
+    observation_space, action_space = (getattr(env, name) for name in _get_space_names(source))
+    actions, observations = Actions.of(action_space), Observations.of(observation_space)
     fields: dict[str, Any] = {
         "name": source.name,
         "family": get_family(env),
@@ -120,21 +135,22 @@ def _inspect_env(source: Source, wrappers: list[Callable]) -> tuple[EnvSpec, wea
         "actions": actions,
         "action_names": tuple(map(str, getattr(env.unwrapped, "action_names", ()))),
         "render_modes": tuple(env.metadata.get("render_modes", ())),
-        "time_limit": get_time_limit(env),
+        "time_limit": source.time_limit or get_time_limit(env),
     }
     if not (env_spec := create_tensor_spec(env, fields)):
-        factory = partial(create_wrapped_env, source.factory, wrappers)
-        constructor = EnvConstructor(
-            factory, observations, actions, _check_interface(env, source.name, actions)
-        )
-        digest = _hash_rollout(GymnasiumVectorEnv, replace(constructor, factory=lambda _: env))
-        build = partial(GymnasiumVectorEnv, constructor)
-        env_spec = EnvSpec(build=build, uses_gymnasium=True, fingerprint=digest, **fields)
+        env_class, factory = GymnasiumVectorEnv, partial(create_wrapped_env, source.factory, wrappers)
+        if is_batched := source.is_batched:
+            env_class, factory = BatchedEnv, partial(source.factory)  # type: ignore[assignment]
+        constructor = EnvConstructor(factory, observations, actions, _check_interface(env, source, actions))
+        digest = _hash_rollout(env_class, replace(constructor, factory=lambda *_, **__: env))
+        fields |= {"uses_gymnasium": not is_batched, "is_batched": is_batched, "fingerprint": digest}
+        env_spec = EnvSpec(build=partial(env_class, constructor), **fields)
     return env_spec, weakref.ref(env.unwrapped)
 
 
-def _check_interface(env: gymnasium.Env, name: str, actions: Actions) -> bool:
+def _check_interface(env: gymnasium.Env, source: Source, actions: Actions) -> bool:
     """Check that `env` has Gymnasium's interface and not Gym's. Return whether it gives action masks."""
+    name = source.name
     try:
         get_signature(env.unwrapped.reset).bind(seed=0, options=None)
     except TypeError:
@@ -143,6 +159,8 @@ def _check_interface(env: gymnasium.Env, name: str, actions: Actions) -> bool:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise UsageError(f"{name}: reset() must return (observation, info), as in Gymnasium")
     has_masks = "action_mask" in result[1]
+    if source.is_batched:
+        return has_masks
     allowed = np.flatnonzero(actions.flatten_mask(result[1]["action_mask"]) if has_masks else 1)
     if len(allowed):
         step = env.step(actions.decode(int(allowed[0])))

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -18,6 +19,7 @@ from qtorch.envs.finite_dynamics import create_finite_spec
 from qtorch.envs.grid import GridEnv
 from qtorch.envs.maps import MOVES, compute_start_distances
 from qtorch.envs.tensor_env import TensorEnv
+from qtorch.envs.user_code import BUILT_IN_PACKAGES
 from qtorch.errors import UsageError
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.types import EnvSpec, Grid
@@ -53,10 +55,9 @@ def get_family(env: gymnasium.Env) -> str:
     """Another class with the same name, or a wrapper that changes the spaces, is another family."""
     inner = env.unwrapped
     name = type(inner).__name__.removesuffix("Env")
-    same = all(
-        getattr(env, space) == getattr(inner, space, None) for space in ("observation_space", "action_space")
-    )
-    return name if same and type(inner).__module__.startswith(("gymnasium.", "qtorch.")) else f"own {name}"
+    is_built_in = type(inner).__module__.startswith(BUILT_IN_PACKAGES) and isinstance(inner, gymnasium.Env)
+    get_spaces = attrgetter("observation_space", "action_space")
+    return name if is_built_in and get_spaces(env) == get_spaces(inner) else f"own {name}"
 
 
 def _describe_grid(rows: list[str], moves: tuple[tuple[int, int], ...], distance: int) -> dict[str, Any]:
@@ -143,8 +144,7 @@ def _is_patched(env: gymnasium.Env) -> bool:
     """Return whether a method was replaced, on the instance or on the class."""
     cls = type(env)
     return any(callable(getattr(cls, name, None)) for name in vars(env)) or any(
-        isinstance(method, FunctionType)
-        and not method.__globals__["__name__"].startswith(("gymnasium.", "qtorch."))
+        isinstance(method, FunctionType) and not method.__globals__["__name__"].startswith(BUILT_IN_PACKAGES)
         for name, method in vars(cls).items()
         if name == "__init__" or not name.startswith("__")
     )

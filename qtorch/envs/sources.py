@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from qtorch.envs.user_code import (
 from qtorch.errors import UsageError, suggest_name
 
 _GRID_ID = "qtorch/Grid-v0"
+_INSTANCE_SETTINGS = ("wrappers", "observation_keys", "reset_options", "workers", "max_states")
 # A map can be a CSV file too, but has no header with a word in lower case, nor a column named action.
 _LOG_HEADER = re.compile(rb"\A(PAR1|\x1f\x8b|.*[a-z]{3}.*[,;\t].*[a-z]{3})|(?i:action|reward)")
 
@@ -34,12 +36,14 @@ class Source:
     """The `env` setting, resolved."""
 
     name: str
-    factory: Callable[..., Any]  # it takes no arguments
+    factory: Callable[..., Any]  # it needs no arguments; if `is_batched`, it also takes `num_envs`
     content: Any  # what identifies it, besides `arguments`
     arguments: dict[str, Any]
     is_built_in: bool = False  # an exception in its constructor is then a bad argument, not a bug to trace
     threshold: float | None = None
     map: str | None = None
+    is_batched: bool = False
+    time_limit: int | None = None  # of a batched environment, as registered
 
 
 def refers_to_code(env: str) -> bool:
@@ -84,8 +88,10 @@ def _read_map_file(env: str) -> str:
 
 
 def _resolve_creator(name: str, creator: Callable, arguments: dict[str, Any]) -> Source:
-    _check_arguments(creator, arguments)
-    return Source(name, partial(creator, **arguments), creator, arguments)
+    batch_size = {"num_envs": 1} if "num_envs" in _get_parameters(creator).keys() - arguments.keys() else {}
+    _check_arguments(creator, arguments | batch_size)
+    factory = partial(creator, **arguments, **batch_size)
+    return Source(name, factory, creator, arguments, is_batched=bool(batch_size))
 
 
 def _resolve_id(name: str, arguments: dict[str, Any], overrides: Mapping[str, Any]) -> Source:
@@ -93,13 +99,19 @@ def _resolve_id(name: str, arguments: dict[str, Any], overrides: Mapping[str, An
     if registration.name.startswith("FrozenLake") and arguments.get("map_name", "") is None:
         del arguments["map_name"]  # generated once, from the seed, and stored with the run
         arguments.setdefault("desc", generate_random_map(seed=overrides.get("seed", Settings.seed)))
-    entry_point: Any = registration.entry_point
-    is_built_in = str(entry_point).startswith(BUILT_IN_PACKAGES)
+    is_built_in = str(registration.entry_point).startswith(BUILT_IN_PACKAGES)
+    needs_instances = is_built_in or any(map(overrides.get, _INSTANCE_SETTINGS))
+    is_batched = bool(registration.vector_entry_point) and not (needs_instances and registration.entry_point)
+    entry_point: Any = registration.vector_entry_point if is_batched else registration.entry_point
     try:
         entry_point = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UsageError(f"{registration.id} needs a package that is not installed: {error}") from None
     creator = partial(entry_point, **registration.kwargs)
+    if is_batched:
+        time_limit = registration.max_episode_steps
+        creator = partial(creator, max_episode_steps=time_limit) if time_limit else creator
+        return replace(_resolve_creator(registration.id, creator, arguments), time_limit=time_limit)
     defaults = _check_arguments(creator, arguments) | {"render_mode": arguments.get("render_mode")}
     has_defaults = all(key in defaults and repr(defaults[key]) == repr(arguments[key]) for key in arguments)
     threshold = registration.reward_threshold if has_defaults else None
@@ -128,14 +140,18 @@ def _find_registration(name: str) -> Registration:
     raise UsageError(f"unknown environment {name!r}; {hint}")
 
 
+def _get_parameters(creator: Callable) -> Mapping[str, Parameter]:
+    try:
+        return get_signature(creator).parameters
+    except (TypeError, ValueError):  # a creator with no signature validates its own arguments
+        return {"arguments": Parameter("arguments", Parameter.VAR_KEYWORD)}
+
+
 def _check_arguments(creator: Callable, arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the default of each parameter."""
-    try:
-        signature = get_signature(creator)
-    except (TypeError, ValueError):
-        return {}  # a creator with no signature validates its own arguments
-    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
-    accepts_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    parameters = _get_parameters(creator)
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    accepts_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     for name, value in arguments.items():
         if name == "max_episode_steps" and name not in defaults:
             raise UsageError("the time limit is not an --env-arg; use --max-episode-steps")
@@ -145,7 +161,7 @@ def _check_arguments(creator: Callable, arguments: dict[str, Any]) -> dict[str, 
             expected = "true or false" if isinstance(defaults[name], bool) else "a number"
             raise UsageError(f"--env-arg {name} must be {expected}, not {value!r}")
     try:
-        signature.bind(**arguments)
+        Signature(list(parameters.values())).bind(**arguments)
     except TypeError as error:
         raise UsageError(f"the environment is {error}; give it with --env-arg") from None
     return defaults

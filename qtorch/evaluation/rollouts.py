@@ -53,6 +53,8 @@ class SampledEvaluator:
         # A Gymnasium instance may be expensive, so all evaluations share one for each learner.
         limit = 1 if self._env_spec.uses_gymnasium else 32 if is_fused else 128
         env_count = min(episode_count, limit, max(1, limits.ENVIRONMENTS // self._learner_count))
+        if self._env_spec.is_batched:  # only a lane's first episode is never cut or delayed
+            env_count = episode_count
         if env_count not in self._runners:
             shape = (self._learner_count, env_count)
             self._runners[env_count] = EpisodeRunner(self._env_spec, self._settings, self._q_function, shape)

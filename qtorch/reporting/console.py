@@ -93,7 +93,8 @@ def format_scores(result: Mapping[str, Any]) -> list[str]:
 def format_summary(result: Mapping[str, Any]) -> list[str]:
     """Return the lines that describe a finished training, from the contents of result.json."""
     learners = f" for each of {result['learners']:,} learners" if result["learners"] > 1 else ""
-    environments = "Gymnasium environment" if "Gymnasium" in result["stepped"] else "tensor environment"
+    kind = {"through Gymnasium": "Gymnasium", "in batches": "batched"}.get(result["stepped"], "tensor")
+    environments = f"{kind} environment"
     environments += "s" * (result["num_envs"] > 1) + " for each learner" * bool(learners)
     return [
         f"{result['agent']} on {result['env']}: {result['steps']:,} steps{learners} "

@@ -48,12 +48,13 @@ class Actions:
         return np.stack(np.unravel_index(np.arange(self.size), self.levels), axis=1)
 
     @cached_property
-    def _values(self) -> np.ndarray:
+    def values(self) -> np.ndarray:
+        """Each action as the environment takes it, [A, *shape]."""
         return (self._digits + self.starts).astype(self.dtype).reshape(self.size, *self.shape)
 
     def decode(self, index: int) -> Any:
         """Return the action for `env.step`."""
-        return self._values[index].copy() if self.shape else self.starts[0] + index
+        return self.values[index].copy() if self.shape else self.starts[0] + index
 
     def flatten_mask(self, mask: Any) -> np.ndarray:
         """Return the allowed actions as a new Boolean array, [A].

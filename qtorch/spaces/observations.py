@@ -1,5 +1,7 @@
 """Observation spaces, and the encoding of raw observations."""
 
+__lazy_modules__ = ["torch"]  # the worker process of an environment does not need it
+
 import math
 import operator
 import shlex

@@ -90,7 +90,7 @@ class Collector:
             reason = "an observer with on_transition" if self._observers else f"--agent {settings.agent}"
             raise UsageError(f"--backend fused does not support {reason}; use --backend auto")
 
-        self.schedule = Schedule(learner_configs, buffers.done)
+        self.schedule = Schedule(learner_configs, buffers.episode_end)
         active, kernel_agent = self.schedule.active, self._kernel_agent
         log_capacity = settings.keep_episodes * (
             (settings.episodes or settings.steps or 0) + settings.num_envs

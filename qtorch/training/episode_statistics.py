@@ -48,6 +48,7 @@ class StatisticsKernel(NamedTuple):
 
     reward: Tensor
     done: Tensor
+    episode_end: Tensor
     active: Tensor
     td_errors: Tensor | None
     current_returns: Tensor  # of the episodes in progress
@@ -63,6 +64,7 @@ class StatisticsKernel(NamedTuple):
         for lane in iterate_lanes(batch):
             learner, reward, done = get_learner(batch, lane), load(self.reward, lane), load(self.done, lane)
             active = load(self.active, learner)
+            is_counted = active & load(self.episode_end, lane)
             episode_return, length = (
                 load(self.current_returns, lane) + to_double(reward),
                 load(self.current_lengths, lane) + 1,
@@ -72,9 +74,9 @@ class StatisticsKernel(NamedTuple):
             store(
                 self.return_sums,
                 lane,
-                load(self.return_sums, lane) + where(done & active, episode_return, 0.0),
+                load(self.return_sums, lane) + where(is_counted, episode_return, 0.0),
             )
-            store(self.length_sums, lane, load(self.length_sums, lane) + where(done & active, length, 0))
+            store(self.length_sums, lane, load(self.length_sums, lane) + where(is_counted, length, 0))
             store(
                 self.min_rewards,
                 lane,
@@ -89,7 +91,7 @@ class StatisticsKernel(NamedTuple):
                 error = where(active, abs(load(self.td_errors, lane)), 0.0)
                 store(self.error_sums, lane, load(self.error_sums, lane) + to_double(error))
             if self.episode_log is not None:
-                self.episode_log.append(learner, done & active, episode_return, length)
+                self.episode_log.append(learner, is_counted, episode_return, length)
 
 
 class EpisodeStatistics:
@@ -103,7 +105,7 @@ class EpisodeStatistics:
             returns, lengths = (reward.new_empty(len(reward), log_capacity + 1) for _ in range(2))
             log = EpisodeLog(returns, lengths, torch.zeros_like(active, dtype=torch.int64), log_capacity)
         self.kernel = StatisticsKernel(
-            reward, buffers.done, active, td_errors,
+            reward, buffers.done, buffers.episode_end, active, td_errors,
             current_returns=torch.zeros_like(reward, dtype=dtype),
             current_lengths=torch.zeros_like(buffers.action),
             return_sums=torch.zeros_like(reward, dtype=dtype),

@@ -12,7 +12,7 @@ from qtorch.agents.tabular.model_based import ModelAgent
 from qtorch.agents.tabular.q_table import build_tabular_q_function, choose_max_states, count_states
 from qtorch.agents.tabular.rules import get_rule
 from qtorch.agents.tabular.table_agent import TableAgent
-from qtorch.config.defaults import MAX_DEFAULT_GYMNASIUM_ENVS, estimate_steps, fit_env_count
+from qtorch.config.defaults import estimate_steps, fit_env_count
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings
 from qtorch.config.tabular_settings import ModelSettings, TabularSettings, TemporalDifferenceSettings
 from qtorch.errors import UsageError
@@ -38,7 +38,7 @@ def _scale_budget(env_spec: EnvSpec, steps_per_pair: int, min_steps: int, max_st
 def _fit_env_count(steps: int, vector_step_count: int, overrides: Overrides, env_spec: EnvSpec) -> int:
     """A small N learns more from each step, and only an accelerator is faster with a large one."""
     max_env_count = _MAX_DEFAULT_CPU_ENVS if overrides.get("device", "cpu") == "cpu" else 16_384
-    max_env_count = MAX_DEFAULT_GYMNASIUM_ENVS if env_spec.uses_gymnasium else max_env_count
+    max_env_count = env_spec.max_default_env_count or max_env_count
     # Values propagate one state per vector step, so a longer path needs more sequential steps.
     return fit_env_count(steps, max(vector_step_count, 100 * env_spec.distance), max_env_count)
 
