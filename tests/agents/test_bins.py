@@ -37,6 +37,13 @@ def test_a_table_separates_observations_in_a_small_part_of_their_box(agent, limi
     assert run_episodes(qtorch.load(run), Thermometer(limit), 300) > 0.95
 
 
+def test_a_batched_environment_is_measured_too():
+    def create_batch(num_envs):
+        return gymnasium.vector.SyncVectorEnv([lambda: Thermometer(1e4)] * num_envs)
+
+    np.testing.assert_allclose(create_plan({"env": create_batch}).settings.bounds, [(35, 41)], atol=0.4)
+
+
 def test_given_bounds_are_kept():
     run = train(env=Thermometer, env_args={"limit": 1e4}, bounds="0:100", steps=100, evals=1)
     assert run.settings.bounds == ((0, 100),)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qtorch
+from qtorch.training.plan import create_plan
 
 GREEDY = make_column(0)
 
@@ -200,3 +201,8 @@ def test_an_adaptive_step_size_stays_finite_when_the_error_averages_underflow():
     state["mean_errors"].fill_(1e-45)  # while the mean of the absolute errors has rounded to 0
     agent.learn(make_transition(0, 0, 3, 1), make_column(0.1), GREEDY)
     assert agent.weights()["q"][0, 0, 0].item() == 3
+
+
+def test_the_eager_backend_takes_few_vector_steps_by_default():
+    long, short = (create_plan({"backend": "eager", "steps": steps}).settings for steps in (10**6, 500))
+    assert (long.num_envs, long.evals, short.num_envs, short.evals) == (400, 12, 1, 2)

@@ -13,12 +13,14 @@ from qtorch.agents.tabular.q_table import build_tabular_q_function, choose_max_s
 from qtorch.agents.tabular.rules import get_rule
 from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.defaults import estimate_steps, fit_env_count
-from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings
+from qtorch.config.schema import EPISODE_CAP, EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings
 from qtorch.config.tabular_settings import ModelSettings, TabularSettings, TemporalDifferenceSettings
 from qtorch.errors import UsageError
 from qtorch.types import EnvSpec
 
 _MAX_DEFAULT_CPU_ENVS = 16
+_MAX_DEFAULT_EAGER_ENVS = 1024
+_MAX_MEASURED_AXES = 32  # more cannot have two bins each
 
 
 def _choose_exploration(overrides: Overrides) -> str:
@@ -36,8 +38,10 @@ def _scale_budget(env_spec: EnvSpec, steps_per_pair: int, min_steps: int, max_st
 
 
 def _fit_env_count(steps: int, vector_step_count: int, overrides: Overrides, env_spec: EnvSpec) -> int:
-    """A small N learns more from each step, and only an accelerator is faster with a large one."""
+    """A small N learns more from each step, and only torch ops are faster with a large one."""
     max_env_count = _MAX_DEFAULT_CPU_ENVS if overrides.get("device", "cpu") == "cpu" else 16_384
+    if overrides.get("backend") == "eager":  # a vector step costs the same for any small N
+        vector_step_count, max_env_count = vector_step_count // 4, max(max_env_count, _MAX_DEFAULT_EAGER_ENVS)
     max_env_count = env_spec.max_default_env_count or max_env_count
     # Values propagate one state per vector step, so a longer path needs more sequential steps.
     return fit_env_count(steps, max(vector_step_count, 100 * env_spec.distance), max_env_count)
@@ -77,11 +81,15 @@ def _get_model_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, An
     }
 
 
-def _add_max_states(get_defaults: Callable, overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
+def _add_shared_defaults(get_defaults: Callable, overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     space = env_spec.observations.source or env_spec.observations
     defaults = get_defaults(overrides, replace(env_spec, observations=space))
     if env_spec.uses_gymnasium and not overrides.keys() & {"bins", "bounds"}:
         defaults["max_states"] = choose_max_states(space, env_spec.actions.size)
+    if overrides.get("backend") == "eager":  # an evaluation may take `horizon` vector steps
+        vector_step_count = defaults["steps"] // overrides.get("num_envs", defaults["num_envs"])
+        horizon = overrides.get("max_episode_steps") or EPISODE_CAP
+        defaults["evals"] = min(max(1, vector_step_count // (2 * horizon)), Settings.evals)
     return defaults
 
 
@@ -89,7 +97,8 @@ def _measure_bounds(settings: Settings, env_spec: EnvSpec) -> dict[str, Any]:
     """The declared bounds of the built-in tensor environments are tight already."""
     space = env_spec.observations
     axes = [axis for axis, level_count in enumerate(space.levels) if not level_count]
-    if settings.bounds or settings.max_states or not (env_spec.uses_gymnasium and 0 < len(axes) <= 32):
+    is_built_in = not (env_spec.uses_gymnasium or env_spec.is_batched)
+    if settings.bounds or settings.max_states or is_built_in or not 0 < len(axes) <= _MAX_MEASURED_AXES:
         return {}
     step_count = min(max(128, (settings.steps or 10**6) // 20), 2048)
     samples = sample_observations(env_spec, settings.max_episode_steps, step_count)
@@ -129,7 +138,7 @@ TABLE = AgentDefinition(
     (StepSizeSettings, TabularSettings, TemporalDifferenceSettings),
     TableAgent,
     build_tabular_q_function,
-    partial(_add_max_states, _get_table_defaults),
+    partial(_add_shared_defaults, _get_table_defaults),
     _get_stack_size,
     _validate,
     _measure_bounds,
@@ -139,7 +148,7 @@ MODEL = AgentDefinition(
     (TabularSettings, ModelSettings),
     ModelAgent,
     build_tabular_q_function,
-    partial(_add_max_states, _get_model_defaults),
+    partial(_add_shared_defaults, _get_model_defaults),
     _get_stack_size,
     _validate_model,
     _measure_bounds,

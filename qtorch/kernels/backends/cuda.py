@@ -14,7 +14,7 @@ _WARMUP_STEP_COUNT = 3  # compilation and lazy initialization cannot happen duri
 _UNROLLED_STEP_COUNT = 16  # launching a graph takes as long as a small step
 
 
-class _GraphRunner:
+class _GraphRunner(StepRunner):
     def __init__(
         self, step: Callable[[], None], device: torch.device, generator: torch.Generator | None
     ) -> None:
@@ -22,7 +22,7 @@ class _GraphRunner:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}  # by step count
         self._remaining_warmup_count = _WARMUP_STEP_COUNT
 
-    def step(self) -> None:
+    def step(self) -> None:  # a method, because a closure over `self` would be a reference cycle
         self.run(1)
 
     def run(self, step_count: int) -> None:
@@ -54,16 +54,13 @@ class _GraphRunner:
         return graph
 
 
-class CudaBackend:
-    name, thread_count = "cuda", 1
-
-    def __init__(self, device: torch.device, compile: bool) -> None:
-        self._device, self._eager = device, EagerBackend(device, compile)
+class CudaBackend(EagerBackend):
+    name = "cuda"
 
     def bind(
         self, kernel: Kernel, state: Any, shape: tuple[int, int], active: Tensor | None = None
     ) -> StepRunner:
-        return _GraphRunner(self._eager.bind(kernel, state, shape).step, self._device, None)
+        return _GraphRunner(super().bind(kernel, state, shape).step, self.device, None)
 
     def capture(self, step: Callable[[], None], generator: torch.Generator) -> StepRunner:
-        return _GraphRunner(step, self._device, generator)
+        return _GraphRunner(step, self.device, generator)

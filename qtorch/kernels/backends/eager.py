@@ -8,17 +8,8 @@ import torch
 from torch import Tensor
 
 from qtorch.errors import UsageError
-from qtorch.kernels.backends.interface import Kernel, StepRunner
+from qtorch.kernels.backends.interface import Backend, Kernel, StepRunner
 from qtorch.kernels.primitives import Batch
-
-
-class EagerRunner:
-    def __init__(self, step: Callable[[], None]) -> None:
-        self.step = step
-
-    def run(self, step_count: int) -> None:
-        for _ in range(step_count):
-            self.step()
 
 
 def _compile_step(step: Callable[[], None]) -> Callable[[], None]:
@@ -39,8 +30,8 @@ def _compile_step(step: Callable[[], None]) -> Callable[[], None]:
     return run_compiled_step
 
 
-class EagerBackend:
-    name, thread_count = "eager", 1
+class EagerBackend(Backend):
+    name = "eager"
 
     def __init__(self, device: torch.device, compile: bool = False) -> None:
         self.device, self._compile = device, compile
@@ -49,7 +40,5 @@ class EagerBackend:
         self, kernel: Kernel, state: Any, shape: tuple[int, int], active: Tensor | None = None
     ) -> StepRunner:
         step = partial(kernel, state, Batch(0, shape[0], shape[1], 0, self.device))
-        return EagerRunner(_compile_step(step) if self._compile else step)
-
-    def capture(self, step: Callable[[], None], generator: torch.Generator) -> StepRunner:
-        return EagerRunner(step)
+        # Without autograd's bookkeeping, a small op takes a third less time.
+        return StepRunner(_compile_step(step) if self._compile else torch.inference_mode()(step))

@@ -1,16 +1,13 @@
 """The fused backend: a kernel compiled for scalars, inside a loop over steps, on the tensors' own memory."""
 
 import ctypes
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from qtorch.kernels.backends.eager import EagerRunner
-from qtorch.kernels.backends.interface import Kernel, StepRunner
+from qtorch.kernels.backends.interface import Backend, Kernel, StepRunner
 from qtorch.kernels.backends.kernel_cache import load_kernel
 from qtorch.kernels.backends.signature import split_state
 from qtorch.kernels.primitives import Batch, maximum, minimum
@@ -51,7 +48,7 @@ def _run_tiles(call: Any) -> None:
         first = stop
 
 
-class _FusedRunner:
+class _FusedRunner(StepRunner):
     def __init__(self, call: _Call, thread_count: int) -> None:
         self._call = call  # keeps the tensors alive
         signature, arguments = split_state(call)
@@ -61,7 +58,7 @@ class _FusedRunner:
         self._blocks = [(ctypes.c_int64 * len(arguments))(*arguments) for _ in range(block_count)]
         single_step_block: Any = (ctypes.c_int64 * len(arguments))(*arguments)
         single_step_block.call = call  # `step` may outlive this runner
-        self.step: Callable[[], None] = partial(self._function, single_step_block)
+        super().__init__(partial(self._function, single_step_block))
 
     def run(self, step_count: int) -> None:
         call = self._call
@@ -81,7 +78,7 @@ class _FusedRunner:
                 future.result()
 
 
-class FusedBackend:
+class FusedBackend(Backend):
     name = "fused"
 
     def __init__(self, thread_count: int) -> None:
@@ -93,20 +90,6 @@ class FusedBackend:
         learner_count, env_count = shape
         # The tiles depend on the shape alone, so the thread count cannot change any state.
         tile_size = 1 if env_count > 1 or learner_count < 16 else min(_TILE_SIZE, learner_count // 16 * 8)
-        call = _Call(
-            1,
-            0,
-            learner_count,
-            0,
-            env_count,
-            tile_size,
-            env_count == 1,
-            tile_size == 1,
-            kernel,
-            state,
-            active,
-        )
+        constants = (env_count == 1, tile_size == 1)
+        call = _Call(1, 0, learner_count, 0, env_count, tile_size, *constants, kernel, state, active)
         return _FusedRunner(call, self.thread_count)
-
-    def capture(self, step: Callable[[], None], generator: torch.Generator) -> StepRunner:
-        return EagerRunner(step)

@@ -1,7 +1,7 @@
 """What every backend implements."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,22 +11,25 @@ from qtorch.kernels.primitives import Batch
 type Kernel = Callable[[Any, Batch], None]  # takes a tree of NamedTuples and tensors; see primitives.py
 
 
-class StepRunner(Protocol):
-    @property
-    def step(self) -> Callable[[], None]:
-        """One step, with the least overhead."""
+class StepRunner:
+    def __init__(self, step: Callable[[], None]) -> None:
+        self.step = step  # one step, with the least overhead
 
-    def run(self, step_count: int) -> None: ...
+    def run(self, step_count: int) -> None:
+        for _ in range(step_count):
+            self.step()
 
 
-class Backend(Protocol):
+class Backend:
     name: str
-    thread_count: int
+    thread_count = 1
 
     def bind(
         self, kernel: Kernel, state: Any, shape: tuple[int, int], active: Tensor | None = None
     ) -> StepRunner:
         """Bind `kernel` to `state` for `shape` = (L, N). Learners not in `active`, [L, 1], may be skipped."""
+        raise NotImplementedError
 
     def capture(self, step: Callable[[], None], generator: torch.Generator) -> StepRunner:
         """Return a runner for a function that always runs the same ops, in place, drawing on `generator`."""
+        return StepRunner(step)
