@@ -7,7 +7,6 @@ from typing import Any
 
 from qtorch.config.schema import Overrides, parse_settings
 
-MAX_DEFAULT_GYMNASIUM_ENVS = 8
 _ASSUMED_EPISODE_LENGTH = 20  # only to size buffers and schedules for a budget in episodes
 
 

@@ -13,8 +13,9 @@ from torch.nn import functional
 
 import qtorch
 from qtorch.agents.dqn import agent as dqn
+from qtorch.agents.dqn.defaults import MLP
 from qtorch.agents.dqn.learner import DqnLearner
-from qtorch.training.plan import create_plan
+from qtorch.envs.loading import load_env
 from qtorch.types import TransitionBatch
 
 QUICK = {"agent": "mlp", "evals": 1, "final_episodes": 1}
@@ -224,10 +225,25 @@ def test_backends_agree_and_the_thread_count_changes_nothing(settings):
     torch.testing.assert_close(fused, eager, atol=1e-4, rtol=1e-2)
 
 
-def test_a_larger_budget_keeps_enough_updates_for_acrobot():
-    for steps in (50_000, 100_000, 100_001, 200_000, 2_000_000):
-        settings = create_plan({"agent": "mlp", "env": "Acrobot-v1", "steps": steps}).settings
-        assert steps / settings.num_envs >= 12_000
+@pytest.mark.parametrize("env", ["CartPole-v1", "MountainCar-v0", "Acrobot-v1", "Taxi-v4", BrightPixel])
+def test_a_larger_budget_never_has_far_fewer_updates(env):
+    """N is a whole number, and preferably a divisor of the budget."""
+    most_updates, env_spec = 0, load_env({"env": env})
+    for steps in (2000, 25_000, 50_000, 99_999, 100_000, 100_001, 150_000, 200_000, 625_001, 5_000_000):
+        update_count = steps / MLP.get_defaults({"steps": steps}, env_spec)["num_envs"]
+        assert update_count > 0.75 * most_updates
+        most_updates = max(most_updates, update_count)
+
+
+def test_defaults_follow_the_updates_that_the_users_n_leaves():
+    env_spec = load_env({"env": "CartPole-v1"})
+    few, many = (MLP.get_defaults({"steps": 160_000, "num_envs": count}, env_spec) for count in (200, 4))
+    assert (few["hidden"], few["n_step_end"], many["hidden"], many["n_step_end"]) == (
+        (64, 64),
+        20,
+        (128, 128),
+        1,
+    )
 
 
 def test_default_network_learns_the_values_of_frozen_lake_without_bias():

@@ -9,7 +9,7 @@ from qtorch.agents.dqn.layers import choose_channels
 from qtorch.agents.dqn.networks import build_q_function
 from qtorch.agents.dqn.preprocessing import detect_images
 from qtorch.agents.dqn.replay import count_observation_bytes
-from qtorch.config.defaults import MAX_DEFAULT_GYMNASIUM_ENVS, estimate_steps
+from qtorch.config.defaults import estimate_steps
 from qtorch.config.network_settings import NetworkSettings
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings, format_flag
 from qtorch.errors import UsageError
@@ -19,17 +19,21 @@ _MIN_REPLAY_SIZE, _MAX_REPLAY_SIZE = 25_000, 500_000
 _MAX_REPLAY_BYTES = 2**30  # for each learner
 _MAX_TABULATED_STATES = 1024  # up to this many, the network evaluates each state once for a whole batch
 _MAX_TENSOR_ENVS = 512
+_ROUND_COLUMNS = 2048  # of observations, summed over the updates of a round
 _EXPLORATION_UPDATES = 2500  # while ε falls
 _IMAGE_DEFAULTS = {"hidden": (128,), "batch_size": 64, "alpha": 0.002, "epsilon_end": 0.01, "max_regret": 0.5}
 
 
 def _choose_env_count(steps: int, env_spec: EnvSpec) -> int:
-    """One update follows each vector step. Their number grows with √steps, faster if samples are costly."""
-    if env_spec.uses_gymnasium:
-        factor, max_count = 56.0, MAX_DEFAULT_GYMNASIUM_ENVS
-    else:  # more states take more updates to tell apart
-        factor, max_count = min(math.sqrt((env_spec.observations.size or math.inf) / 3), 14), _MAX_TENSOR_ENVS
-    count = max(1, min(round(math.sqrt(steps) / factor), max_count))
+    """One update follows each vector step, and their number grows with √steps.
+
+    Where samples are cheap, they replace updates, the more so the fewer values there are to tell apart.
+    """
+    observations, update_count = env_spec.observations, 56 * math.sqrt(steps)
+    if not env_spec.uses_gymnasium:
+        size = min(observations.size / 3, 64) or 5 * len(observations.low) * env_spec.actions.size
+        update_count = min(update_count, math.sqrt(size * max(steps, 160_000)))
+    count = max(1, min(round(steps / update_count), env_spec.max_default_env_count or _MAX_TENSOR_ENVS))
     return next((each for each in range(count, count * 4 // 5, -1) if steps % each == 0), count)
 
 
@@ -81,6 +85,9 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         min(steps, _MIN_REPLAY_SIZE),
     )
     max_replay_size = min(_MAX_REPLAY_SIZE, _MAX_REPLAY_BYTES // count_observation_bytes(observations))
+    # A round shares the overhead of sampling, which matters only for small batches on the CPU.
+    is_graphed = overrides.get("device", "cpu") != "cpu"
+    round_size = 1 if is_graphed else min(max(_ROUND_COLUMNS // len(observations.low), 1), 8)
     defaults = {
         "steps": steps,
         "num_envs": env_count,
@@ -90,11 +97,11 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "next_value": "double" if is_tabulated else "capped",
         "alpha_end": 0.0,
         "weight_decay": 0.0 if has_state_weights else 0.15,
-        "max_regret": 1.0,
+        "max_regret": round(_interpolate(update_count, 3, 1), 2),
         "epsilon_end": round(_interpolate(update_count, 0.05, 0.03), 3),
         "epsilon_fraction": round(min(max(_EXPLORATION_UPDATES / update_count, 0.15), 0.4), 3),
         "explore_rewards": 0 if overrides.keys() & EPSILON_SETTINGS else 40,
-        "round_size": 8,
+        "round_size": round_size,
         "evals": 10,
     }
     defaults |= {} if is_tabulated else _get_return_defaults(overrides, env_spec, update_count)

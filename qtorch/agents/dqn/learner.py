@@ -22,6 +22,7 @@ from qtorch.types import Loss, Setup, StateDict, TransitionBatch, copy_state, pr
 
 # The statistics take as long as a small update, and change slowly. A CUDA graph cannot skip them.
 _CPU_STATISTICS_INTERVAL = 32
+_MIN_THREADED_PARAMETERS = 2**17  # smaller products gain nothing from the threads of `--threads`
 
 
 class _OnlineFunction(NamedTuple):
@@ -91,6 +92,8 @@ class DqnLearner:
         )
         online.fuse(setup.backend)
         self.target.fuse(setup.backend)
+        if online.fused and self.parameters.shape[1] < _MIN_THREADED_PARAMETERS:
+            torch.set_num_threads(1)  # until the run ends: the fused op has its own, which change no result
         self._optimizer = Optimizer(self.parameters, setup)
         # Autograd accumulates straight into the optimizer's gradient, except where its part is strided.
         self._strided_gradients = []
