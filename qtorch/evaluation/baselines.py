@@ -145,7 +145,8 @@ def evaluate_baselines(
         if rule:
             add_baseline("custom", "custom", remaining // 2)
         start = evaluator.step_count
-        budget = min(remaining - start, int(BASELINE_STEP_FRACTION * training_steps))
+        enough_steps = 2 * (env_spec.actions.size + 2) * settings.horizon  # for an episode of each policy
+        budget = min(remaining - start, max(enough_steps, int(BASELINE_STEP_FRACTION * training_steps)))
         budget, batch_size = (budget, 1) if env_spec.uses_gymnasium else (_UNLIMITED, count)
         add_baseline("random", "random", start + budget // 4)
         if (action := sampler.select_action(batch_size, seed, start + budget * 3 // 4)) is not None:

@@ -38,7 +38,7 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: 
 
 
 def _format_interval(interval: Sequence[float] | None) -> str:
-    return "; 95% interval {:.4g} to {:.4g}".format(*interval) if interval else ""
+    return "; 95% interval {:.5g} to {:.5g}".format(*interval) if interval else ""
 
 
 def format_scores(result: Mapping[str, Any]) -> list[str]:
