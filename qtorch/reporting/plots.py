@@ -76,9 +76,14 @@ def plot_lines(
         if line.spread is not None:
             below, above = np.broadcast_to(line.spread, (2, len(line.y)))
             axes.fill_between(line.x, line.y - below, line.y + above, color=color, alpha=0.15, linewidth=0)
+    bottom = axes.get_ylim()[0] if lines else -np.inf
     for level, dash in zip(known_levels.values(), cycle((*_DASHES, (0, (8, 4))))):
         handles.append(axes.axhline(level, color="0.35", linewidth=0.8, linestyle=dash, zorder=1))
-    labels = [escape_label(_LONG_LABEL.sub(r"\1…\2", label)) for label in (*lines, *known_levels)]
+    low, high = axes.get_ylim()
+    if low < 2 * bottom - high:  # a level far below the lines would flatten them
+        axes.set_ylim(bottom=bottom)
+    names = [*lines, *(f"{name}: {level:.4g}" for name, level in known_levels.items())]
+    labels = [escape_label(_LONG_LABEL.sub(r"\1…\2", label)) for label in names]
     axes.legend(handles, labels, fontsize="small").set_in_layout(False)
     axes.set(xlabel=escape_label(x_label), ylabel=escape_label(y_label))
     axes.set_title(escape_label(title), fontsize="medium")

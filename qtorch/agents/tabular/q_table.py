@@ -178,7 +178,7 @@ def format_states(space: Observations, settings: Settings, states: Tensor) -> li
     columns = [
         low + (digits.double() + 0.5) * (high - low) / count
         for digits, count, (low, high) in zip(
-            torch.unravel_index(states, counts), counts, bounds, strict=True
+            map(torch.from_numpy, np.unravel_index(states.numpy(), counts)), counts, bounds, strict=True
         )
     ]
     template = " ".join(["%d" if space.finite else "%.3g"] * len(columns))
