@@ -25,6 +25,7 @@ def load_and_solve(env: Any, **options: Any) -> tuple[EnvSpec, dict[str, Any]]:
     env_spec = load_env(overrides)
     if env_spec.mdp is None:
         reason = "runs on the Gymnasium backend" if env_spec.uses_gymnasium else "has continuous states"
+        reason = "is a batched environment" if env_spec.is_batched else reason
         advice = "the solver needs a known, finite MDP, such as a map, FrozenLake or Taxi"
         raise UsageError(f"{env_spec.name} {reason}; {advice}")
     evaluator = ExactEvaluator(env_spec, [create_plan(overrides, env_spec).settings], in_training=False)

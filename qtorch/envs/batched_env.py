@@ -94,7 +94,7 @@ class _Instance:
         self._env_device: torch.device | None = None  # None for NumPy
         bounds = np.where(space.discrete, [space.low, space.high], [[-3e38], [3e38]])
         self._low, self._high = self._convert(bounds.astype(np.int64 if space.finite else np.float32))
-        self._strides = self._convert(np.cumprod([1, *space.levels[:0:-1]])[::-1].copy())
+        self._strides = self._convert(space.list_digits()[0] if space.finite else 0)
 
     def reset(self, seed: int | None = None, lanes: Any = _ALL) -> None:
         arguments = {} if lanes is _ALL else {"options": {"reset_mask": self._export(lanes | False)}}
@@ -199,7 +199,10 @@ class _Instance:
             ):
                 raise UsageError(f"an observation is outside its space, {self._env.single_observation_space}")
             values = self._arrays.asarray(values, dtype=buffer.dtype)
-            buffer[lanes] = ((values - self._low) * self._strides).sum(1) if space.finite else values
+            if space.finite:  # summing a single column would take as long as a small environment's step
+                digits = values - self._low
+                values = digits[:, 0] if len(space.low) == 1 else (digits * self._strides).sum(1)
+            buffer[lanes] = values
         if self._masks is not None:
             mask = info.get("action_mask", self._masks[0] | True)
             self._masks[mask_row, lanes] = self._read(mask, "action_mask", self._masks.shape[2])[lanes] != 0

@@ -1,6 +1,6 @@
 """Gymnasium's Blackjack (an infinite deck; the dealer stands on 17) as a finite MDP."""
 
-from collections import Counter
+from collections import defaultdict
 from functools import cache
 from itertools import product
 
@@ -29,13 +29,12 @@ def _compute_dealer_results(hand: Hand, first_card: bool = False) -> dict[int, f
     """Return the probability of each result, from this hand on."""
     if hand[0] >= 17:
         return {_BUST if hand[0] > 21 else hand[0]: 1.0}
-    results: dict[int, float] = {}
+    results: dict[int, float] = defaultdict(float)
     for card, probability in _CARD_PROBABILITIES.items():
         drawn = _add_card(hand, card)
-        for result, conditional in (
-            {_NATURAL: 1.0} if first_card and drawn[0] == 21 else _compute_dealer_results(drawn)
-        ).items():
-            results[result] = results.get(result, 0) + probability * conditional
+        outcomes = {_NATURAL: 1.0} if first_card and drawn[0] == 21 else _compute_dealer_results(drawn)
+        for result, conditional in outcomes.items():
+            results[result] += probability * conditional
     return results
 
 
@@ -49,34 +48,25 @@ def create_blackjack_mdp(natural: bool, sab: bool) -> FiniteMDP:
         return 1.5 if is_natural and natural and not sab and result == 1 else result
 
     def list_outcomes(state: int, hand: Hand, dealer_card: int) -> list[list[tuple]]:
-        stick: Counter = Counter()
-        for dealer, probability in _compute_dealer_results(
-            _add_card((0, False), dealer_card), first_card=True
-        ).items():
-            stick[compute_payoff(hand[0], state >= _OBSERVATION_COUNT, dealer)] += probability  # type: ignore[assignment]
+        stick: dict[float, float] = defaultdict(float)
+        for dealer, probability in _compute_dealer_results(_add_card((0, False), dealer_card), True).items():
+            stick[compute_payoff(hand[0], state >= _OBSERVATION_COUNT, dealer)] += probability
         drawn = [(probability, _add_card(hand, card)) for card, probability in _CARD_PROBABILITIES.items()]
-        return [
-            [(probability, state, reward, True) for reward, probability in stick.items()],
-            [
-                (probability, _encode_state(new, dealer_card), -float(new[0] > 21), new[0] > 21)
-                for probability, new in drawn
-            ],
-        ]
+        hit = [(p, _encode_state(new, dealer_card), -float(new[0] > 21), new[0] > 21) for p, new in drawn]
+        return [[(probability, state, reward, True) for reward, probability in stick.items()], hit]
 
     table = {state: [[(1.0, state, 0.0, True)]] * 2 for state in range(_OBSERVATION_COUNT + 10)}
     observations, start = np.arange(len(table)), np.zeros(len(table))
     hands = [(total, False) for total in range(4, 22)] + [(total, True) for total in range(12, 22)]
     for dealer_card, card_probability in _CARD_PROBABILITIES.items():
         for hand in hands:
-            table[_encode_state(hand, dealer_card)] = list_outcomes(
-                _encode_state(hand, dealer_card), hand, dealer_card
-            )
+            state = _encode_state(hand, dealer_card)
+            table[state] = list_outcomes(state, hand, dealer_card)
         natural_state = _OBSERVATION_COUNT + dealer_card - 1
         table[natural_state] = list_outcomes(natural_state, (21, True), dealer_card)
         observations[natural_state] = _encode_state((21, True), dealer_card)
         for first, second in product(_CARD_PROBABILITIES, repeat=2):
             hand = _add_card(_add_card((0, False), first), second)
-            start[natural_state if hand[0] == 21 else _encode_state(hand, dealer_card)] += (
-                card_probability * _CARD_PROBABILITIES[first] * _CARD_PROBABILITIES[second]
-            )
+            state = natural_state if hand[0] == 21 else _encode_state(hand, dealer_card)
+            start[state] += card_probability * _CARD_PROBABILITIES[first] * _CARD_PROBABILITIES[second]
     return FiniteMDP.from_table(table, start, observations=observations)

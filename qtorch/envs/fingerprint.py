@@ -73,7 +73,7 @@ def _get_parts(value: Any) -> Any:
     if isinstance(value, Path):
         return [value.name]  # the project may move
     if hasattr(value, "__array__"):  # such as a DataFrame
-        return [np.asarray(value).tolist()]
+        return [array.tolist() if (array := np.asarray(value)).dtype == object else array]
     return type(value), getattr(value, "__dict__", None) if is_dataclass(value) else inspect.unwrap(value)
 
 

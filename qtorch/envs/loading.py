@@ -45,18 +45,14 @@ def load_env(overrides: Mapping[str, Any]) -> EnvSpec:
     with isolate_global_generators(0):
         source = resolve_source(overrides)
     code_digest = compute_fingerprint(source.content, source.arguments, wrappers)
-    env_spec, instance = _inspect_env(source, wrappers)
+    env_spec, instance = _inspect_env(source, wrappers, lambda: None)
     behavior_digest = env_spec.fingerprint
     if env_spec.mdp is not None and not source.is_built_in:  # a factory may read its map from a file
         behavior_digest = compute_fingerprint(env_spec.mdp)
     elif behavior_digest:
         _release_instance(instance)
-        second_spec, second_instance = _inspect_env(source, wrappers)
-        if instance() is not None and instance() is second_instance():
-            raise UsageError(
-                f"{source.name} is one instance; pass a class or function that makes a new one each time"
-            )
-        _release_instance(second_instance)
+        second_spec, instance = _inspect_env(source, wrappers, instance)
+        _release_instance(instance)
         if second_spec.fingerprint != behavior_digest:  # the seed does not determine the steps
             behavior_digest = ""
     keeps_returns = not overrides.get("wrappers") and not overrides.get("reset_options")
@@ -121,11 +117,13 @@ def _create_instance(source: Source) -> Any:
 
 
 @isolate_global_generators(0)
-def _inspect_env(source: Source, wrappers: list[Callable]) -> tuple[EnvSpec, weakref.ref]:
+def _inspect_env(source: Source, wrappers: list[Callable], previous: Callable) -> tuple[EnvSpec, weakref.ref]:
     """Return the spec, with a rollout's digest as its fingerprint, and a reference to the closed instance."""
     if source.is_batched and wrappers:
         raise UsageError(f"{source.name} is batched: remove --wrapper, --observation-key, --reset-option")
     env = create_wrapped_env(partial(_create_instance, source), wrappers, None)
+    if env.unwrapped is previous():
+        raise UsageError(f"{source.name} is one instance; pass a function that returns a new one each time")
     observation_space, action_space = (getattr(env, name) for name in _get_space_names(source))
     actions, observations = Actions.of(action_space), Observations.of(observation_space)
     fields: dict[str, Any] = {
@@ -138,9 +136,8 @@ def _inspect_env(source: Source, wrappers: list[Callable]) -> tuple[EnvSpec, wea
         "time_limit": source.time_limit or get_time_limit(env),
     }
     if not (env_spec := create_tensor_spec(env, fields)):
-        env_class, factory = GymnasiumVectorEnv, partial(create_wrapped_env, source.factory, wrappers)
-        if is_batched := source.is_batched:
-            env_class, factory = BatchedEnv, partial(source.factory)  # type: ignore[assignment]
+        env_class = BatchedEnv if (is_batched := source.is_batched) else GymnasiumVectorEnv
+        factory = source.factory if is_batched else partial(create_wrapped_env, source.factory, wrappers)
         constructor = EnvConstructor(factory, observations, actions, _check_interface(env, source, actions))
         digest = _hash_rollout(env_class, replace(constructor, factory=lambda *_, **__: env))
         fields |= {"uses_gymnasium": not is_batched, "is_batched": is_batched, "fingerprint": digest}

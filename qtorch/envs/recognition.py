@@ -25,6 +25,7 @@ from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.types import EnvSpec, Grid
 
 _DIRECTIONS = {(0, -1): "left", (1, 0): "down", (0, 1): "right", (-1, 0): "up"}
+_CLIFF_MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
 _ACTION_NAMES = {
     "Taxi": ("south", "north", "east", "west", "pick up", "drop off"),
     "Blackjack": ("stick", "hit"),
@@ -77,67 +78,46 @@ def _create_frozen_lake_spec(env: Any, fields: dict[str, Any]) -> EnvSpec:
     return create_finite_spec(mdp, **fields | size | _describe_grid(rows, MOVES, distance))
 
 
-def _create_cliff_spec(env: Any, fields: dict[str, Any]) -> EnvSpec:
-    height, width = env.shape
-    rows = ["." * width] * (height - 1) + ["S" + "T" * (width - 2) + "G"]
-    mdp = FiniteMDP.from_table(env.P, env.initial_state_distrib, goals=np.arange(env.nS) == env.nS - 1)
-    return create_finite_spec(
-        mdp, **fields | _describe_grid(rows, ((-1, 0), (0, 1), (1, 0), (0, -1)), width + 1)
-    )
-
-
-def _create_taxi_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
-    if env.fickle_passenger:  # step() changes the destination, which P does not show
-        return None
-    masks = [env.action_mask(state) for state in env.P]
-    mdp = FiniteMDP.from_table(env.P, env.initial_state_distrib, masks=masks, goals=True)
-    return create_finite_spec(mdp, **fields)
-
-
-def _create_blackjack_spec(env: Any, fields: dict[str, Any]) -> EnvSpec:
-    return create_finite_spec(create_blackjack_mdp(env.natural, env.sab), **fields)
-
-
-def _create_grid_spec(env: Any, fields: dict[str, Any]) -> EnvSpec:
-    return create_finite_spec(env.mdp, **fields | _describe_grid(env.map.rows, MOVES, env.map.distance))
-
-
-def _create_physics_spec(
-    dynamics: Any, attributes: dict[str, str], env: Any, fields: dict[str, Any]
-) -> EnvSpec | None:
-    """`attributes` names the attribute that holds each constructor argument."""
-    if not all(
-        np.array_equal(getattr(env, name, math.nan), value) for name, value in _CONSTANTS[type(env)].items()
-    ):
-        return None
-    overrides = {name: getattr(env, attribute) for name, attribute in attributes.items()}
-    overrides = {name: type(dynamics._field_defaults[name])(value) for name, value in overrides.items()}
-    build = partial(TensorEnv, dynamics(**overrides), fields["observations"], fields["actions"].size)
-    goals = None if dynamics is physics.CartPole else torch.ones(1, dtype=torch.bool)
-    return EnvSpec(build=build, goals=goals, **fields)
-
-
-_SPEC_CREATORS: dict[type, Any] = {
-    FrozenLakeEnv: _create_frozen_lake_spec,
-    CliffWalkingEnv: _create_cliff_spec,
-    TaxiEnv: _create_taxi_spec,
-    BlackjackEnv: _create_blackjack_spec,
-    GridEnv: _create_grid_spec,
-    CartPoleEnv: partial(
-        _create_physics_spec, physics.CartPole, {"sutton_barto_reward": "_sutton_barto_reward"}
-    ),
-    MountainCarEnv: partial(_create_physics_spec, physics.MountainCar, {"goal_velocity": "goal_velocity"}),
-    AcrobotEnv: partial(_create_physics_spec, physics.Acrobot, {}),
-}
-
-
-def create_tensor_spec(env: gymnasium.Env, fields: dict[str, Any]) -> EnvSpec | None:
+def create_tensor_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
     """Return None for a subclass, a patched instance, or anything inside a wrapper that could change it."""
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) and not _is_patched(env):
-        env = env.env  # type: ignore[attr-defined]
-    if type(env) not in _SPEC_CREATORS or _is_patched(env):
+        env = env.env
+    if not type(env).__module__.startswith(BUILT_IN_PACKAGES) or _is_patched(env):
         return None
-    return _SPEC_CREATORS[type(env)](env, fields | {"action_names": _ACTION_NAMES.get(get_family(env), ())})
+    fields = fields | {"action_names": _ACTION_NAMES.get(fields["family"], ())}
+    dynamics: Any
+    match env:
+        case FrozenLakeEnv():
+            return _create_frozen_lake_spec(env, fields)
+        case CliffWalkingEnv(shape=(height, width)):
+            rows = ["." * width] * (height - 1) + ["S" + "T" * (width - 2) + "G"]
+            mdp = FiniteMDP.from_table(
+                env.P, env.initial_state_distrib, goals=np.arange(env.nS) == env.nS - 1
+            )
+            return create_finite_spec(mdp, **fields | _describe_grid(rows, _CLIFF_MOVES, width + 1))
+        case TaxiEnv() if not env.fickle_passenger:  # that changes the destination, which P does not show
+            masks = [env.action_mask(state) for state in env.P]
+            mdp = FiniteMDP.from_table(env.P, env.initial_state_distrib, masks=masks, goals=True)
+            return create_finite_spec(mdp, **fields)
+        case BlackjackEnv():
+            return create_finite_spec(create_blackjack_mdp(env.natural, env.sab), **fields)
+        case GridEnv():
+            return create_finite_spec(
+                env.mdp, **fields | _describe_grid(env.map.rows, MOVES, env.map.distance)
+            )
+        case CartPoleEnv():
+            dynamics = physics.CartPole(bool(env._sutton_barto_reward))
+        case MountainCarEnv():
+            dynamics = physics.MountainCar(float(env.goal_velocity))
+        case AcrobotEnv():
+            dynamics = physics.Acrobot()
+        case _:
+            return None
+    if not all(np.array_equal(getattr(env, name, math.nan), x) for name, x in _CONSTANTS[type(env)].items()):
+        return None
+    build = partial(TensorEnv, dynamics, fields["observations"], fields["actions"].size)
+    goals = None if isinstance(env, CartPoleEnv) else torch.ones(1, dtype=torch.bool)
+    return EnvSpec(build=build, goals=goals, **fields)
 
 
 def _is_patched(env: gymnasium.Env) -> bool:

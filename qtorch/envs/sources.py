@@ -26,7 +26,8 @@ from qtorch.envs.user_code import (
 from qtorch.errors import UsageError, suggest_name
 
 _GRID_ID = "qtorch/Grid-v0"
-_INSTANCE_SETTINGS = ("wrappers", "observation_keys", "reset_options", "workers", "max_states")
+# These settings need single instances, not a batched environment.
+INSTANCE_SETTINGS = ("wrappers", "observation_keys", "reset_options", "workers", "max_states")
 # A map can be a CSV file too, but has no header with a word in lower case, nor a column named action.
 _LOG_HEADER = re.compile(rb"\A(PAR1|\x1f\x8b|.*[a-z]{3}.*[,;\t].*[a-z]{3})|(?i:action|reward)")
 
@@ -100,7 +101,7 @@ def _resolve_id(name: str, arguments: dict[str, Any], overrides: Mapping[str, An
         del arguments["map_name"]  # generated once, from the seed, and stored with the run
         arguments.setdefault("desc", generate_random_map(seed=overrides.get("seed", Settings.seed)))
     is_built_in = str(registration.entry_point).startswith(BUILT_IN_PACKAGES)
-    needs_instances = is_built_in or any(map(overrides.get, _INSTANCE_SETTINGS))
+    needs_instances = is_built_in or any(map(overrides.get, INSTANCE_SETTINGS))
     is_batched = bool(registration.vector_entry_point) and not (needs_instances and registration.entry_point)
     entry_point: Any = registration.vector_entry_point if is_batched else registration.entry_point
     try:

@@ -32,9 +32,8 @@ class Actions:
                 "or use a continuous-control method such as SAC"
             )
         columns = Observations.of(space)
-        result = cls(
-            [int(low) for low in columns.low], columns.levels, list(space.shape or ()), columns.dtype
-        )
+        starts = [int(low) for low in columns.low]
+        result = cls(starts, columns.levels, list(space.shape or ()), columns.dtype)
         require_at_most("the number of actions", result.size, limits.ACTIONS, "reduce them with --wrapper")
         return result
 

@@ -33,13 +33,8 @@ def _walk_leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any, A
     if isinstance(space, spaces.Discrete):
         yield path, space.dtype, int(space.start), int(space.start) + int(space.n) - 1, True
     elif isinstance(space, spaces.MultiDiscrete):
-        yield (
-            path,
-            space.dtype,
-            space.start,
-            space.start.astype(np.int64) + space.nvec.astype(np.int64) - 1,
-            True,
-        )
+        high = space.start.astype(np.int64) + space.nvec.astype(np.int64) - 1
+        yield path, space.dtype, space.start, high, True
     elif isinstance(space, spaces.MultiBinary):
         yield path, space.dtype, np.zeros(space.shape), 1, True
     elif isinstance(space, spaces.Box):
@@ -128,14 +123,11 @@ class Observations:
         try:
             leaves = list(_walk_leaves(space, []))
         except _UnsupportedSpaceError as name:
-            raise UsageError(
-                f"observations of type {name} are not supported; {_format_remedy(space)}"
-            ) from None
-        columns: tuple[list, list, list] = ([], [], [])
-        low, high, discrete = columns
-        for leaf in leaves:
-            for column, values in zip(columns, np.broadcast_arrays(*leaf[2:]), strict=True):
-                column += values.ravel().tolist()
+            remedy = _format_remedy(space)
+            raise UsageError(f"observations of type {name} are not supported; {remedy}") from None
+        arrays = zip(*(np.broadcast_arrays(*leaf[2:]) for leaf in leaves), strict=True)
+        columns = [[value for array in each for value in array.ravel().tolist()] for each in arrays]
+        low, high, discrete = columns or ([], [], [])
         if not low:
             raise UsageError(f"the space {space} is empty; a space needs at least one value")
         shape = np.shape(leaves[0][2]) if len(leaves) == 1 else ()
@@ -227,7 +219,7 @@ class Observations:
         is_valid = (values >= low) & (values <= high) & (is_continuous | (values % 1 == 0))
         if not self.finite:
             return values.float(), is_valid.all(1)
-        strides = torch.tensor([math.prod(self.levels[axis + 1 :]) for axis in range(len(self.levels))])
+        strides = torch.tensor(self.list_digits()[0])
         return ((values.long() - low.long()) * strides).sum(1), is_valid.all(1)
 
 

@@ -1,8 +1,5 @@
 """A sweep's results as CSV files and TensorBoard runs."""
 
-import csv
-import io
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from qtorch.reporting.tensorboard import EventLog
-from qtorch.storage.run_directory import create_subdirectory, sanitize_file_name, write_atomically
+from qtorch.storage.csv_file import write_csv
+from qtorch.storage.run_directory import create_subdirectory, sanitize_file_name
 from qtorch.storage.run_writer import write_config
 from qtorch.sweeps.axes import format_value
 from qtorch.sweeps.best_config import get_portable_settings
@@ -21,11 +19,9 @@ from qtorch.types import Point
 
 
 def _format_cell(value: Any) -> str:
-    """Text that a spreadsheet would evaluate as a formula gets a leading apostrophe."""
     if isinstance(value, float):
         return repr(float(value)).removesuffix(".0") if value == value else ""
-    text = format_value(value)
-    return f"'{text}" if isinstance(value, str) and re.match(r"[=+\-@\t\r']", text) else text
+    return format_value(value)
 
 
 def _iterate_curve_rows(sweep: Sweep) -> Iterator[list[Any]]:
@@ -39,8 +35,7 @@ def _iterate_curve_rows(sweep: Sweep) -> Iterator[list[Any]]:
 
 def write_tables(sweep: Sweep, directory: Path) -> None:
     for name, rows in (("results.csv", sweep.iterate_rows()), ("curves.csv", _iterate_curve_rows(sweep))):
-        csv.writer(text := io.StringIO()).writerows(map(_format_cell, row) for row in rows)
-        write_atomically(directory / name, text.getvalue())
+        write_csv(directory / name, (map(_format_cell, row) for row in rows))
 
 
 def write_tensorboard_runs(sweep: Sweep, directory: Path, outcomes: Sequence[Outcome]) -> None:

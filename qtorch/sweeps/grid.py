@@ -11,13 +11,14 @@ from qtorch.agents.tabular.rules import BUILT_IN_RULES, RULES, Rule
 from qtorch.config import limits
 from qtorch.config.schema import FIELDS, PER_LEARNER, Overrides, Settings, apply_overrides
 from qtorch.envs.loading import load_env
+from qtorch.envs.sources import INSTANCE_SETTINGS
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.random import derive_seed
 from qtorch.sweeps.axes import ARGUMENT_SETTINGS, Axes, format_assignments
 from qtorch.training.plan import Plan, create_plan
 from qtorch.types import EnvSpec
 
-_ENV_SETTINGS = ("env", "env_args", "map", "seed", "wrappers", "observation_keys", "reset_options")
+_ENV_SETTINGS = ("env", "env_args", "map", "seed", *INSTANCE_SETTINGS)
 _ACCELERATOR_SCALE = 64
 _MIN_GYMNASIUM_JOBS = 8
 _MIN_GYMNASIUM_ENVS, _MAX_GYMNASIUM_ENVS = 8, 256  # instances in one job

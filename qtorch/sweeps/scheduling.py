@@ -33,7 +33,9 @@ def count_workers(jobs: Sequence[Job], total_job_count: int, max_workers: int | 
         return 0  # workers would compete for one GPU's memory
     core_count = count_threads(replace(settings[0], threads=None))
     worker_count = min(len(jobs), max_workers or max(1, core_count // max(x.threads or 1 for x in settings)))
-    if total_job_count > 1 and any(job.plan.env_spec.uses_gymnasium for job in jobs):
+    if total_job_count > 1 and any(
+        x.plan.env_spec.uses_gymnasium or x.plan.env_spec.is_batched for x in jobs
+    ):
         return worker_count  # the cost of a step is unknown, and a user's code can crash its process
     serial_seconds = sum(estimate_seconds(job, count_threads(job.plan.settings)) for job in jobs)
     job_seconds = [estimate_seconds(job, job.plan.settings.threads or 1) for job in jobs]

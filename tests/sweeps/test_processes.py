@@ -99,6 +99,27 @@ def test_registered_rule_reaches_the_workers(monkeypatch):
     ]
 
 
+def test_loss_function_reaches_the_workers():
+    def compute_loss(batch, online, target):
+        raise qtorch.UsageError(f"called in process {os.getpid()}")
+
+    Path("losses.py").write_text(
+        "def compute_loss(batch, online, target):\n    raise KeyError('from a file')"
+    )
+    request = {
+        "env": "custom.py:Corridor",
+        "agent": "mlp",
+        "steps": 200,
+        "warmup": 64,
+        "max_episode_steps": 9,
+    }
+    losses = ["huber", "losses.py:compute_loss", compute_loss]
+    result = qtorch.sweep({"loss": losses}, jobs=2, save=False, **request)
+    reasons = [outcome.failures[0] for outcome in result.outcomes]
+    assert reasons[0] == "" and "from a file" in reasons[1]
+    assert int(reasons[2].rpartition("called in process ")[2]) != os.getpid()
+
+
 @pytest.mark.usefixtures("skip_figures")
 def test_arguments_of_an_agent_in_a_file_are_swept_on_workers():
     Path("agent.py").write_text(
