@@ -72,7 +72,7 @@ class TabularAgent:
         masks = None if step.next_mask is None else step.next_mask.flatten(0, 1).contiguous()
         return StepBuffers(
             step.observation, lanes, step.action, step.observation, step.reward, step.next_observation, lanes,
-            step.terminated, step.done, masks, table.action_count,
+            step.terminated, step.done, step.done, masks, table.action_count,
         )  # fmt: skip
 
     def act(self, observation: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
