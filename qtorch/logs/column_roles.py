@@ -35,7 +35,9 @@ def find_columns(name: str, names: Sequence[str], allow_parts: bool = False) -> 
         parts = [find_columns(part.strip(), names) for part in name.split("+")]
         return [part[0] for part in parts] if all(parts) else []
     prefix = r"[\s_-]*".join(map(re.escape, re.split(r"[\s_-]+", name)))
-    return [each for each in names if re.match(rf"{prefix}(?!.*next$)[\s_.\[\d-]", each, re.IGNORECASE)]
+    parts = [each for each in names if re.match(rf"{prefix}(?!.*next$)[\s_.\[\d-]", each, re.IGNORECASE)]
+    are_numbered = all(re.fullmatch(rf"{prefix}[\W_]*\d+\]?", each, re.IGNORECASE) for each in parts)
+    return sorted(parts, key=lambda each: int(re.findall(r"\d+", each)[-1])) if are_numbered else parts
 
 
 def _find_successor_columns(state_columns: Sequence[str], names: Sequence[str]) -> list[str]:

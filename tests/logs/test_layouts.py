@@ -98,7 +98,7 @@ def test_allowed_actions_are_lists_or_flags(actions, cells):
 
 def test_a_description_of_the_action_is_not_part_of_it():
     assert load_log("state,action_name,action_prob,reward", "0,a,0.4,0 0,a,0.6,0").actions.labels == ["a"]
-    assert load_log("state,action_0,action_1,reward", "0,a,1,0").actions.labels == [["a", 1]]
+    assert load_log("state,action_10,action_2,reward", "0,1,a,0").actions.labels == [["a", 1]]
 
 
 SEQUENCE = "episode,step,state,action,reward"
