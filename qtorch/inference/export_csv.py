@@ -10,7 +10,6 @@ import torch
 from qtorch.config import limits
 from qtorch.errors import UsageError, require_at_most
 from qtorch.inference.policy import Policy
-from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.targets import mask_values
 from qtorch.logs.labels import LabelledObservations
 from qtorch.storage.csv_file import write_csv
@@ -24,14 +23,13 @@ def join_values(value: Any) -> Any:
     return values[0] if len(values) == 1 else " ".join(map(str, values))
 
 
-def _list_state_cells(
-    policy: Policy, states: np.ndarray, seen_observations: np.ndarray | None
-) -> list[list[Any]]:
+def _list_state_cells(policy: Policy, states: np.ndarray, seen: np.ndarray | None) -> list[list[Any]]:
+    """seen: the observations of states 1 to K of a table with `max_states`, [K, D]."""
     space = policy.observations
     if isinstance(space, LabelledObservations):
         return list(map(space.get_state_labels, states.tolist()))
-    if seen_observations is not None:
-        return [[join_values(seen_observations[state - 1]) if state else "other"] for state in states]
+    if seen is not None:
+        return [[join_values(seen[state - 1]) if state else "other"] for state in states]
     rows = np.stack(np.unravel_index(states, space.levels), 1) + np.array(space.low, np.int64)
     return rows.tolist() if rows.shape[1] == 1 else [[" ".join(map(str, row))] for row in rows.tolist()]
 
@@ -41,26 +39,18 @@ def list_policy_rows(policy: Policy) -> Iterator[list[Any]]:
     space = policy.observations
     if not space.finite:
         raise UsageError("a .csv lists every state, and this run's are continuous; use --out policy.onnx")
-    seen_observations = None if policy.seen_states is None else policy.seen_states.get_observations()
-    state_count = space.size if seen_observations is None else len(seen_observations) + 1
-    require_at_most(
-        "the Q-values in the .csv",
-        state_count * policy.actions.size,
-        limits.TABLE_CELLS,
-        "use --out policy.onnx",
-    )
+    seen = None if policy.seen_states is None else policy.seen_states.get_observations()
+    state_count = space.size if seen is None else len(seen) + 1
+    cell_count = state_count * policy.actions.size
+    require_at_most("the Q-values in the .csv", cell_count, limits.TABLE_CELLS, "use --out policy.onnx")
     names = space.names if isinstance(space, LabelledObservations) and len(space.names) > 1 else ["state"]
     labels = [join_values(policy.actions.decode(action)) for action in range(policy.actions.size)]
     yield [*names, "action", *(f"q_{label}" for label in labels)]
     for states in torch.arange(state_count).split(_ROWS_PER_CHUNK):
-        q = mask_values(
-            policy.batch_q_values(states).float(), None if policy.masks is None else policy.masks[states]
-        )
-        cells = _list_state_cells(policy, states.numpy(), seen_observations)
-        for state, action, values in zip(
-            cells, select_greedy_action(q).tolist(), q.cpu().numpy(), strict=True
-        ):
-            yield [*state, labels[action], *values]
+        masks = None if policy.masks is None else policy.masks[states]
+        q = mask_values(policy.batch_q_values(states).float(), masks).cpu().numpy()
+        for cells, values in zip(_list_state_cells(policy, states.numpy(), seen), q, strict=True):
+            yield [*cells, labels[values.argmax()], *values]
 
 
 def write_policy_csv(policy: Policy, path: Path) -> None:

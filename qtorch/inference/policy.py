@@ -76,9 +76,8 @@ class Policy:
         if self.masks is None:
             return select_greedy_action(q, mask)
         known = self.masks[encoded]
-        return select_greedy_action(
-            q, known if mask is None else mask & (known | ~(known & mask).any(-1, True))
-        )
+        allowed = known if mask is None else mask & (known | ~(known & mask).any(-1, keepdim=True))
+        return select_greedy_action(q, allowed)
 
     def predict(self, table: Any) -> np.ndarray:
         """Return an action for each row of a DataFrame, a dictionary of arrays or a file."""

@@ -11,7 +11,7 @@ from qtorch.envs.seen_states import SeenStates
 from qtorch.errors import UsageError
 from qtorch.logs.cells import CellParser
 from qtorch.logs.column_roles import find_columns
-from qtorch.logs.labels import LabelledActions, LabelledObservations
+from qtorch.logs.labels import LabelledObservations
 from qtorch.logs.table_files import open_table
 from qtorch.spaces import Actions, Observations
 
@@ -30,20 +30,17 @@ def read_states(
     """Return the encoded states, [B] or [B, D], and the allowed actions, [B, A], if the table has them."""
     expected_names, space = list_state_columns(space), space.source or space
     table = open_table(data, expected_names)
-    found = [find_columns(name, table.column_names, allow_parts=True) for name in expected_names]
+    names, log_names = table.column_names, getattr(space, "names", ())
+    found = [find_columns(name, names, allow_parts=name not in log_names) for name in expected_names]
     if not all(found):
         raise UsageError(f"{table.name} lacks the state's column {expected_names[found.index([])]!r}")
-    if not isinstance(actions, LabelledActions):
-        labels = [np.asarray(actions.decode(index)).tolist() for index in range(actions.size)]
-        actions = LabelledActions([0], [actions.size], [], labels=labels)
-    mask_names = [find_columns(x, table.column_names) for x in (actions.mask_column, "allowed_actions")]
-    columns = table.read_columns(
-        [name for names in (*found, mask_names[0] or mask_names[1]) for name in names]
-    )
+    mask_names = find_columns(getattr(actions, "mask_column", "allowed_actions"), names)
+    mask_names = mask_names or find_columns("allowed_actions", names)
+    columns = table.read_columns([name for each in (*found, mask_names) for name in each])
     if not len(columns[0].values):
         raise UsageError(f"{table.name} has no rows")
     parser = CellParser(table, np.arange(len(columns[0].values)))
-    masks = torch.from_numpy(parser.parse_action_masks(columns.pop(), actions)) if any(mask_names) else None
+    masks = torch.from_numpy(parser.parse_action_masks(columns.pop(), actions)) if mask_names else None
     columns = parser.parse_states_like(columns, getattr(space, "labels", [None] * len(space.low)))
     if isinstance(space, LabelledObservations):
         encoded, is_known = map(torch.from_numpy, space.encode_columns(columns))

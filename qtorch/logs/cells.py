@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from qtorch.errors import UsageError
-from qtorch.logs.labels import LabelledActions, convert_number, is_missing, split_vector_text
+from qtorch.logs.action_masks import convert_to_masks
+from qtorch.logs.labels import convert_number, is_missing, split_vector_text
 from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, create_column
+from qtorch.spaces import Actions
 
 MAX_CATEGORY_COUNT = 64  # a column with more distinct fractions than this is a measurement
 _MAX_MAGNITUDE, _NOT_A_NUMBER = 1e30, "but must be a number within ±1e30"
@@ -20,7 +22,7 @@ _FLAGS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n":
 _NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}([{0} '\u00a0\u202f]\d{{3}})+)([{1}]\d*)?|[{1}]\d+)([eE][+-]?\d+)?"
 _NUMBER_FORMATS = {point: re.compile(_NUMBER.format(group, point), re.ASCII) for point, group in (".,", ",.")}
 _NUMBER_WITH_UNIT = re.compile(r"-?([$€£¥₹]\s?-?[\d.,]+|[\d.,]+\s?[$€£¥₹%]|\d+[.,]\d+\s?[^\d\s]{1,4})")
-_DATE_FORMATS = ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%b/%Y", "%b/%d/%Y", "%Y/%m")
+_DATE_FORMATS = ("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%Y/%m/%d", "%d/%b/%Y", "%b/%d/%Y", "%Y/%m")
 _TIME_FORMATS = ("", "/%H:%M", "/%H:%M:%S", "/%I:%M/%p", "/%I:%M:%S/%p")
 
 
@@ -122,13 +124,14 @@ class CellParser:
         self.reject_rows(column, ~(is_true | is_empty | (values == 0)), "but must be true, false, 1 or 0")
         return is_true
 
-    def parse_action_masks(self, column: Column, actions: LabelledActions) -> np.ndarray:
+    def parse_action_masks(self, column: Column, actions: Actions) -> np.ndarray:
         """Return [N, A]. Each row allows at least one action."""
-        column = column.select_rows(self.rows)
+        column, labels = column.select_rows(self.rows), list(map(actions.decode, range(actions.size)))
+        labels = [tuple(x.ravel().tolist()) if isinstance(x, np.ndarray) else x for x in labels]
         if column.labels is None:
             column = create_column(column.name, column.values.astype(object))
-        masks = actions.convert_to_masks(column.labels or [])[column.values]
-        self.reject_rows(column, ~masks.any(1), f"which allows none of the actions {actions.labels!r:.200}")
+        masks = convert_to_masks(column.labels or [], labels)[column.values]
+        self.reject_rows(column, ~masks.any(1), f"which allows none of the actions {labels!r:.200}")
         return masks
 
     def parse_actions(self, columns: Sequence[Column]) -> list[Column]:

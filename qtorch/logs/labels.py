@@ -66,9 +66,8 @@ def list_distinct_rows(columns: Sequence[Column]) -> tuple[np.ndarray, list[tupl
         indices = factorize(indices.astype(np.int64) * len(labels) + codes)[1]
     examples = np.empty(indices.max(initial=-1) + 1, np.int32)
     examples[indices] = np.arange(len(indices), dtype=np.int32)
-    return indices, list(
-        zip(*([labels[i] for i in codes[examples]] for codes, labels in encoded), strict=True)
-    )
+    cells = ([labels[code] for code in codes[examples].tolist()] for codes, labels in encoded)
+    return indices, list(zip(*cells, strict=True))
 
 
 class LabelIndex:
@@ -90,12 +89,10 @@ class LabelIndex:
         return bool(self._indices_by_number)
 
     def find(self, label: Any) -> int | None:
-        if (index := self._indices.get(_compute_label_key(label))) is not None:
+        if (index := self._indices.get(_compute_label_key(label))) is not None or label is None:
             return index
         if not isinstance(label, str):
-            return (
-                None if label is None else self._indices.get(str(label), self._indices_by_number.get(label))
-            )
+            return self._indices.get(str(label), self._indices_by_number.get(label))
         with suppress(ValueError):
             text = {"true": "1", "false": "0"}.get(label.lower(), label.replace(",", "."))
             number = None if is_missing(label) else int(text) if text.isdigit() else float(text)
@@ -192,14 +189,11 @@ class LabelledObservations(Observations):
             raise UsageError(f"a state needs one value for each of {names}, not {raw!r:.200}")
         if (encoded := self.find_state(values)) is not None:
             return encoded
-        cause = (
-            "no row of the log starts in it" if self.finite else "it needs finite numbers and logged labels"
-        )
+        cause = "no row of the log starts in it" if self.finite else "it needs numbers and logged labels"
         for value, labels in zip(values, self.labels, strict=True):
             if isinstance(value, str) and labels and value not in labels:
-                cause += "".join(
-                    f"; did you mean {x!r}?" for x in get_close_matches(value, map(str, labels), 1)
-                )
+                for match in get_close_matches(value, map(str, labels), n=1):
+                    cause += f"; did you mean {match!r}?"
         raise UsageError(f"unknown state {values if self.raw_shape else values[0]!r:.200}: {cause}")
 
 
@@ -211,44 +205,6 @@ class LabelledActions(Actions):
     def decode(self, index: int) -> Any:
         label = self.labels[index]
         return tuple(label) if isinstance(label, list) else label
-
-    def convert_to_masks(self, cells: Sequence[Any]) -> np.ndarray:
-        """Return [K, A] for cells that list actions, or that all have a flag for each. None allows all."""
-        index = LabelIndex(list(map(self.decode, range(self.size))))
-        lists = {row: _split_list(cell, index) for row, cell in enumerate(cells) if cell is not None}
-        flags = {row: tuple(map(LabelIndex([0, 1]).find, items)) for row, items in lists.items()}
-        length = max(map(len, flags.values()), default=0)
-        # The flags of integer actions may include actions that were never logged.
-        positions = list(range(self.size)) if length == self.size else self.labels
-        are_flags = all(len(x) == length > 1 and None not in x for x in flags.values())
-        lists_0_and_1 = (
-            all(repr(x) in ("[0, 1]", "['0', '1']") for x in lists.values()) and index.has_numbers()
-        )
-        are_flags &= not lists_0_and_1 and all(type(x) is int and 0 <= x < length for x in positions)
-        masks = np.ones((len(cells), self.size), bool)
-        for row, items in lists.items():
-            allowed = set(map(index.find, items))
-            masks[row] = (
-                [flags[row][x] for x in positions] if are_flags else [x in allowed for x in range(self.size)]
-            )
-        return masks
-
-
-def _split_list(cell: Any, index: LabelIndex) -> list[Any]:
-    """Return the items of a tuple, or of text such as `a|b`, `a;b`, `a, b`, `[0 2]` or `["a", "b"]`."""
-    if isinstance(cell, tuple):
-        return list(cell)
-    if not isinstance(cell, str) or (index.find(cell) is not None and not re.fullmatch(r"\d+,\d+", cell)):
-        return [cell]
-    text = re.sub(r"np\.\w+\((.*?)\)", r"\1", cell[1:-1] if cell[0] + cell[-1] in "[] () {}" else cell)
-    if quoted := re.findall(r"""(?:^|[\s,])(["'])(.*?)\1(?=$|[\s,])""", text):
-        return [item for _, item in quoted]
-    separator = next((each for each in "|;," if each in text), None)
-    return (
-        [text]
-        if separator is None and index.find(text) is not None
-        else [*map(str.strip, text.split(separator))]
-    )
 
 
 def restore_spaces(notes: Mapping[str, Any]) -> tuple[Observations, Actions]:

@@ -82,7 +82,9 @@ def create_column(name: str, cells: Any) -> Column:
         needs_float64 = np.ma.is_masked(array) or array.dtype == np.float16
         return Column(name, np.ma.filled(array.astype(float), np.nan) if needs_float64 else np.asarray(array))
     items = cells if isinstance(cells, list | tuple) else array.tolist()  # NumPy turns [1, "a"] into text
-    if not set(map(type, items)) <= {str, int, float, bool, type(None)}:
+    if dict in (types := set(map(type, items))):
+        raise UsageError(f"the cells of {name} are dictionaries; put each of their entries in its own column")
+    if not types <= {str, int, float, bool, type(None)}:
         items = list(map(convert_cell, items))
     indices: defaultdict[Any, int] = defaultdict(count().__next__)
     values = np.fromiter(map(indices.__getitem__, items), np.int32, len(items))

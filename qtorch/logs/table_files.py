@@ -172,7 +172,7 @@ class ParquetTable(Table):
 
     def read_columns(self, names: Sequence[str]) -> list[Column]:
         fields = {name: f"#{self.column_names.index(name) + 1}" for name in names}
-        text_names = [name for name in fields if re.fullmatch("VARCHAR|UUID|ENUM.*", self._types[name])]
+        text_names = [name for name in fields if re.fullmatch("VARCHAR|UUID|DATE|ENUM.*", self._types[name])]
         with self.connect() as connection:
             columns = _fetch_columns(connection, fields, text_names)
         return [columns[name] for name in names]

@@ -45,7 +45,7 @@ def test_bad_rows_are_named(policy):
             r"row index 1: unknown state shop='007', size=5.*2 in all",
         ),
         ({"shop": ["007"], "size": [1], "offers": ["visit"]}, "row index 0: offers is 'visit', which allows"),
-        ({"shop": ["007"]}, "lacks the state's column 'size'"),
+        ({"shop": ["007"], "size_class": [1]}, "lacks the state's column 'size'"),
         ({"shop": [], "size": []}, "has no rows"),
         ([("007", 1)], "not a list"),
     ]:

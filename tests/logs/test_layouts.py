@@ -133,7 +133,7 @@ STEP_SPELLINGS = [
     lambda step, time: time,
     lambda step, time: time.date(),
     lambda step, time: f"{time:%d.%m.%Y}",
-    lambda step, time: f"{time:%m/%d/%Y %I:%M %p}",
+    lambda step, time: f"{time:%m/%d/%y %I:%M %p}",
     lambda step, time: f"{time:%d %b %Y}",
     lambda step, time: f"2024-01-01T00:00:00+{23 - step:02}:00",
 ]

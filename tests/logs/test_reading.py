@@ -172,5 +172,7 @@ def test_bad_arrays_are_named():
     }
     with pytest.raises(UsageError, match="row index 1: reward"):
         load_dataset(data)
+    with pytest.raises(UsageError, match="state are dictionaries"):
+        load_dataset(data | {"state": [{"x": 0}, {"x": 1}]})
     with pytest.raises(UsageError, match="reward has 1"):
         load_dataset(data | {"reward": [0]})
