@@ -29,9 +29,10 @@ def _choose_env_count(steps: int, env_spec: EnvSpec) -> int:
 
     Where samples are cheap, they replace updates, the more so the fewer values there are to tell apart.
     """
-    observations, update_count = env_spec.observations, 56 * math.sqrt(steps)
+    observations, update_count = env_spec.observations, 37 * math.sqrt(steps)
     if not env_spec.uses_gymnasium:
-        size = min(observations.size / 3, 64) or 5 * len(observations.low) * env_spec.actions.size
+        gap_count = max(env_spec.actions.size - 1, 1)
+        size = min(observations.size / 3, 64) or 10 * len(observations.low) * gap_count**3
         update_count = min(update_count, math.sqrt(size * max(steps, 160_000)))
     count = max(1, min(round(steps / update_count), env_spec.max_default_env_count or _MAX_TENSOR_ENVS))
     return next((each for each in range(count, count * 4 // 5, -1) if steps % each == 0), count)
