@@ -19,21 +19,20 @@ _MIN_REPLAY_SIZE, _MAX_REPLAY_SIZE = 25_000, 500_000
 _MAX_REPLAY_BYTES = 2**30  # for each learner
 _MAX_TABULATED_STATES = 1024  # up to this many, the network evaluates each state once for a whole batch
 _MAX_TENSOR_ENVS = 512
+_MAX_UPDATE_FACTOR = 3000
 _ROUND_COLUMNS = 2048  # of observations, summed over the updates of a round
 _EXPLORATION_UPDATES = 2500  # while ε falls
 _IMAGE_DEFAULTS = {"hidden": (128,), "batch_size": 64, "alpha": 0.002, "epsilon_end": 0.01, "max_regret": 0.5}
 
 
 def _choose_env_count(steps: int, env_spec: EnvSpec) -> int:
-    """One update follows each vector step, and their number grows with √steps.
-
-    Where samples are cheap, they replace updates, the more so the fewer values there are to tell apart.
-    """
-    observations, update_count = env_spec.observations, 37 * math.sqrt(steps)
-    if not env_spec.uses_gymnasium:
-        gap_count = max(env_spec.actions.size - 1, 1)
-        size = min(observations.size / 3, 64) or 10 * len(observations.low) * gap_count**3
-        update_count = min(update_count, math.sqrt(size * max(steps, 160_000)))
+    """One update follows each vector step. Their number is √(k·steps), for a k that grows with the spaces."""
+    observations, gap_count = env_spec.observations, max(env_spec.actions.size - 1, 1)
+    size = min(observations.size / 3, 64) or 10 * len(observations.low) * gap_count**3
+    if env_spec.uses_gymnasium:  # samples are costly, so updates replace them
+        update_count = math.sqrt(min(size + 1000, _MAX_UPDATE_FACTOR) * steps)
+    else:  # a small budget keeps the updates of a medium one
+        update_count = math.sqrt(min(size * max(steps, 160_000), _MAX_UPDATE_FACTOR * steps))
     count = max(1, min(round(steps / update_count), env_spec.max_default_env_count or _MAX_TENSOR_ENVS))
     return next((each for each in range(count, count * 4 // 5, -1) if steps % each == 0), count)
 
