@@ -9,10 +9,11 @@ from qtorch.agents.dqn.layers import choose_channels
 from qtorch.agents.dqn.networks import build_q_function
 from qtorch.agents.dqn.preprocessing import detect_images
 from qtorch.agents.dqn.replay import count_observation_bytes
+from qtorch.config import limits
 from qtorch.config.defaults import estimate_steps
 from qtorch.config.network_settings import NetworkSettings
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings, format_flag
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, require_at_most
 from qtorch.types import EnvSpec
 
 _MIN_REPLAY_SIZE, _MAX_REPLAY_SIZE = 25_000, 500_000
@@ -110,6 +111,11 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
 
 def _validate(settings: Settings, env_spec: EnvSpec) -> None:
     max_steps = settings.steps or (settings.episodes or 0) * settings.horizon
+    width = len(env_spec.observations.low) + sum(settings.hidden or ()) + 4 * settings.n_step
+    width += (settings.quantiles or 1) * (env_spec.actions.size + (settings.quantiles or 0))
+    value_count = settings.seeds * max(settings.batch_size, settings.num_envs) * width
+    advice = "lower --batch-size, --num-envs, --hidden or --seeds"
+    require_at_most("the numbers in one update", value_count, limits.NETWORK_ACTIVATIONS, advice)
     if settings.kernel_sizes and len(settings.kernel_sizes) != len(settings.channels or ()):
         raise UsageError("--kernel-sizes needs one size for each entry of --channels")
     if max_steps <= settings.warmup:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qtorch.agents.dqn.preprocessing import ImageLayout, Inputs, Preprocessor
-from qtorch.errors import UsageError
+from qtorch.config import limits
+from qtorch.errors import UsageError, require_at_most
 
 ADVANTAGE_WEIGHT = 0.25
 RMS_EPSILON = 1e-5
@@ -18,8 +19,13 @@ _MAX_UNSTRIDED_SIZE = 12  # by default, a convolution whose input is larger on b
 _FIRST_BIAS_GAIN = 2.0
 
 
+def check_weight_count(count: int, cause: str = "--hidden, --channels") -> None:
+    require_at_most("the networks' weights", count, limits.NETWORK_WEIGHTS, f"lower {cause} or --seeds")
+
+
 def _create_parameter(*shape: int, fan_in: float) -> nn.Parameter:
     """Sample within ±1/√fan_in, as nn.Linear does."""
+    check_weight_count(math.prod(shape))
     return nn.Parameter(torch.empty(shape).uniform_(-1, 1) / math.sqrt(fan_in))
 
 
@@ -128,10 +134,10 @@ class Mlp(nn.Module):
         super().__init__()
         learner_count = len(preprocessor.mean)
         change = sum(branch.width - math.prod(branch.image[:3]) for branch in branches)
+        widths = [preprocessor.width + change, *hidden, math.prod(output_shape)]
+        check_weight_count(learner_count * sum(map(math.prod, pairwise(widths))))
         # A one-hot group counts as one input.
-        first = StackedLinear(
-            learner_count, preprocessor.width + change, hidden[0], preprocessor.column_count + change
-        )
+        first = StackedLinear(learner_count, widths[0], widths[1], preprocessor.column_count + change)
         first.bias.data *= 1 if is_plain else _FIRST_BIAS_GAIN
         self.branches, self.first = nn.ModuleList(branches), first
         self.layers = nn.ModuleList(StackedLinear(learner_count, *pair, pair[0]) for pair in pairwise(hidden))

@@ -14,8 +14,7 @@ from qtorch.agents.dqn.networks import QNetwork, average_quantiles, create_netwo
 from qtorch.agents.dqn.optimizer import Optimizer
 from qtorch.agents.dqn.popart import PopArt, invert_scale
 from qtorch.agents.dqn.user_module import UserModules
-from qtorch.config import limits
-from qtorch.errors import UsageError, report_user_errors, require_at_most
+from qtorch.errors import UsageError, report_user_errors
 from qtorch.kernels.random import derive_seed, seed_global_generators
 from qtorch.kernels.rows import get_action_value
 from qtorch.types import Loss, Setup, StateDict, TransitionBatch, copy_state, prefix_keys, select_prefix
@@ -54,38 +53,20 @@ def _split_samples(samples: TransitionBatch, batch_size: int) -> list[Transition
     return [samples] if count == 1 else list(map(TransitionBatch._make, zip(*parts, strict=True)))
 
 
-def _check_size(setup: Setup) -> None:
-    """Refuse a network by the size of one learner's, which takes no memory if it is built in."""
-    settings = setup.settings
-    with torch.device("cpu" if setup.network else "meta"):
-        parameters = create_network(setup, 1).list_parameters()[0]
-    advice = f"lower {'the size of --network' if setup.network else '--hidden'} or --seeds"
-    weight_count = setup.learners * sum(map(Tensor.numel, parameters))
-    require_at_most("the networks' weights", weight_count, limits.NETWORK_WEIGHTS, advice)
-    width = len(setup.observations.low) + sum(settings.hidden or ()) + 4 * settings.n_step
-    width += (settings.quantiles or 1) * (setup.actions + (settings.quantiles or 0))
-    value_count = setup.learners * max(settings.batch_size, settings.num_envs) * width
-    advice = f"{advice}, --batch-size or --num-envs"
-    require_at_most("the numbers in one update", value_count, limits.NETWORK_ACTIVATIONS, advice)
-
-
 class DqnLearner:
     """L online networks, with their target networks, optimizer and normalization."""
 
     def __init__(self, setup: Setup, loss: Loss | None = None) -> None:
         """`loss` replaces that of the settings."""
-        _check_size(setup)
         self._setup, settings = setup, setup.settings
         self._loss = loss or setup.loss or get_built_in_loss(settings)
-        self.online = online = create_network(setup, setup.learners)
+        self.online = online = create_network(setup)
         if isinstance(online.body, UserModules):
             online.body.check_trainable(settings.batch_size)
         online.to(setup.device).value_scale.fill_(settings.value_scale or 0)
         self.target = deepcopy(online)
-        self.parameters, self.target_parameters = (
-            online.flatten_parameters(),
-            self.target.flatten_parameters(),
-        )
+        self.parameters = online.flatten_parameters()
+        self.target_parameters = self.target.flatten_parameters()
         self.target.requires_grad_(False).preprocessor = online.preprocessor
         self._buffers, self._target_buffers = (
             select_prefix(network.get_weights(), "buffers") for network in (online, self.target)
@@ -177,13 +158,9 @@ class DqnLearner:
             losses = self._loss(batch, online, self.target)
         if not isinstance(losses, Tensor) or losses.shape != shape:
             actual = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
-            raise UsageError(
-                f"{name} returned {actual}; it must return one loss for each sample, {list(shape)}"
-            )
+            raise UsageError(f"{name} returned {actual}; it must return each sample's loss, {list(shape)}")
         if not losses.requires_grad:
-            raise UsageError(
-                f"{name} has no gradient; call online(batch.observation) outside torch.no_grad()"
-            )
+            raise UsageError(f"{name} has no gradient; call online(batch.observation) outside no_grad()")
         return losses
 
     def _update_target(self) -> None:

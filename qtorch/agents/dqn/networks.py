@@ -14,7 +14,7 @@ from qtorch.errors import UsageError
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.random import derive_seed, seed_global_generators
 from qtorch.spaces import Observations
-from qtorch.types import Setup, StateDict, copy_state
+from qtorch.types import Setup, StateDict, copy_state, prefix_keys
 
 
 class QNetwork(nn.Module):
@@ -50,9 +50,7 @@ class QNetwork(nn.Module):
         self.preprocessor = Preprocessor(observations, learners, images, network is None, not is_plain)
         self.body: Mlp | UserModules
         if network is None:
-            branches = [
-                ConvolutionalBranch(learners, image, channels or (), kernel_sizes) for image in images
-            ]
+            branches = [ConvolutionalBranch(learners, each, channels or (), kernel_sizes) for each in images]
             shape = (action_count, quantiles) if quantiles else (action_count,)
             self.body = Mlp(self.preprocessor, branches, hidden, shape, is_plain)
         else:
@@ -73,22 +71,14 @@ class QNetwork(nn.Module):
 
     def compute_values(self, observation: Tensor, is_trained: bool = False) -> Tensor:
         """Return [L, B, A], or [L, B, A, K] with quantiles. is_trained marks the pass of an update."""
-        if (
-            self._state_count
-            and not torch.compiler.is_exporting()
-            and self._state_count < observation.shape[1]
-        ):
+        batch_size, fused = 0 if torch.compiler.is_exporting() else observation.shape[1], self.fused
+        if 0 < self._state_count < batch_size:
             # It is cheaper to evaluate each state once than each sample.
             states = torch.arange(self._state_count, device=observation.device).expand(len(observation), -1)
             values = self.compute_values(states, is_trained)
             index = observation.reshape(*observation.shape, *[1] * (values.dim() - 2))
             return values.gather(1, index.expand(-1, -1, *values.shape[2:]))
-        fused = self.fused
-        if (
-            fused
-            and 0 < observation.shape[1] <= MAX_FUSED_BATCH_SIZE
-            and is_trained == torch.is_grad_enabled()
-        ):
+        if fused and 0 < batch_size <= MAX_FUSED_BATCH_SIZE and is_trained == torch.is_grad_enabled():
             if fused.limits is None:
                 observation = fused.mlp.apply_first_layer(self.preprocessor(observation))
             return fused(observation, is_trained)
@@ -106,20 +96,13 @@ class QNetwork(nn.Module):
         """Move the trainable parameters into one tensor, [L, P], and return it. They become its views."""
         groups = self.list_parameters()
         rows = len(self.value_scale) // len(groups)  # the built-in network is one group of L rows
-        flat = torch.cat(
-            [torch.cat([each.detach().reshape(rows, -1) for each in group], 1) for group in groups]
-        )
+        blocks = [torch.cat([each.detach().reshape(rows, -1) for each in group], 1) for group in groups]
+        flat = torch.cat(blocks)
         for parameter, view in self.view_as_parameters(flat):
             parameter.data = view
         self._weights = {"network": flat}
         if isinstance(self.body, UserModules):
-            tensors = [
-                dict([*each.named_parameters(), *each.named_buffers()]) for each in self.body.instances
-            ]
-            for name in [name for name, tensor in tensors[0].items() if not tensor.requires_grad]:
-                self._weights[f"buffers.{name}"] = stacked = torch.stack([each[name] for each in tensors])
-                for each, view in zip(tensors, stacked, strict=True):
-                    each[name].data = view
+            self._weights |= prefix_keys(buffers=self.body.stack_buffers())
         return flat
 
     def list_parameters(self) -> list[list[Tensor]]:
@@ -138,9 +121,8 @@ class QNetwork(nn.Module):
     def get_weights(self) -> StateDict:
         """Return the live tensors, each [L, ...], after `flatten_parameters`."""
         statistics = {"input_mean": self.preprocessor.mean, "input_scale": self.preprocessor.scale}
-        return (
-            self._weights | statistics | {"value_offset": self.value_offset, "value_scale": self.value_scale}
-        )
+        statistics |= {"value_offset": self.value_offset, "value_scale": self.value_scale}
+        return self._weights | statistics
 
 
 def average_quantiles(values: Tensor) -> Tensor:
@@ -151,25 +133,17 @@ def expand_quantiles(values: Tensor) -> Tensor:
     return values if values.dim() == 4 else values.unsqueeze(-1)
 
 
-def create_network(setup: Setup, learner_count: int) -> QNetwork:
-    """Return the network that the settings describe, on the CPU, with weights from the run's seed."""
-    settings = setup.settings
-    if settings.network is not None and setup.network is None:
-        raise UsageError(
-            f"this run uses the network {settings.network}, and a stored run never imports code; "
-            "name it again with --network, or network= in Python"
-        )
+def create_network(setup: Setup) -> QNetwork:
+    """Return the networks that the settings describe, on the CPU, with weights from the run's seed."""
     names = ("hidden", "channels", "kernel_sizes", "quantiles", "architecture")
-    options = {name: getattr(settings, name) for name in names}
-    with seed_global_generators(derive_seed(settings.seed, 4), torch.device("cpu")):
-        return QNetwork(
-            setup.observations, setup.actions, learners=learner_count, network=setup.network, **options
-        )
+    options = {name: getattr(setup.settings, name) for name in names} | {"network": setup.network}
+    with seed_global_generators(derive_seed(setup.settings.seed, 4), torch.device("cpu")):
+        return QNetwork(setup.observations, setup.actions, learners=setup.learners, **options)
 
 
 def build_q_function(setup: Setup, weights: StateDict) -> QNetwork:
     """weights: the result of `get_weights`, each [L, ...]."""
-    network = create_network(setup, setup.learners).to(setup.device)
+    network = create_network(setup).to(setup.device)
     network.flatten_parameters()
     expected = network.get_weights()
     if {name: x.shape for name, x in expected.items()} != {name: x.shape for name, x in weights.items()}:

@@ -75,9 +75,8 @@ class ReplayBuffer:
 
         dtype = _choose_observation_dtype(observations)
         # Pages that are never written take no memory.
-        self._observations = torch.empty(
-            *shape, capacity + spare_count, *self._columns, dtype=dtype, device=device
-        )
+        row_count = capacity + spare_count
+        self._observations = torch.empty(*shape, row_count, *self._columns, dtype=dtype, device=device)
         self._fields = {
             "position": create_zeros(torch.int64, capacity),
             "action": create_zeros(torch.int16, capacity),
@@ -98,7 +97,7 @@ class ReplayBuffer:
             step_count=self.step_count,
             filled_count=torch.zeros_like(self.step_count),
             capacity=capacity,
-            observation_capacity=capacity + spare_count,
+            observation_capacity=row_count,
             env_count=num_envs,
             column_count=math.prod(self._columns),
             action_count=action_count,
@@ -130,15 +129,10 @@ class ReplayBuffer:
             buffer.copy_(values)
         if step.next_mask is not None:
             if incoming.next_mask is None:
-                raise UsageError(
-                    "this transition has an action mask; create the ReplayBuffer with masked=True"
-                )
+                raise UsageError("this transition has a mask; create the ReplayBuffer with masked=True")
             # A terminal state may allow no action, and a loss must not get −∞ from it.
             torch.logical_or(step.next_mask, step.terminated.unsqueeze(-1), out=incoming.next_mask)
-        if explored is None:
-            self._writer.explored.zero_()
-        else:
-            self._writer.explored.copy_(explored)
+        self._writer.explored[:] = False if explored is None else explored
         self._write()
         self._is_empty = False
 
@@ -218,9 +212,8 @@ class ReplayBuffer:
             field[:, :, self._list_rows(count)] = state[name].to(field.dtype)
         ring.action.clamp_(0, ring.action_count - 1)  # a kernel indexes with it
         positions = torch.arange(observation.shape[2])[-ring.observation_capacity :]
-        self._observations[:, :, positions % ring.observation_capacity] = observation[:, :, positions].to(
-            self._observations.dtype
-        )
+        kept = observation[:, :, positions].to(self._observations.dtype)
+        self._observations[:, :, positions % ring.observation_capacity] = kept
         ring.newest_position.fill_(observation.shape[2] - 1)
         self._is_empty = False
 

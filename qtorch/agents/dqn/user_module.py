@@ -3,14 +3,17 @@
 import inspect
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qtorch.agents.dqn.layers import check_weight_count
 from qtorch.agents.dqn.preprocessing import Inputs
 from qtorch.errors import UsageError, report_user_errors
 from qtorch.kernels.random import seed_global_generators
+from qtorch.types import StateDict
 
 
 class UserModules(nn.Module):
@@ -24,8 +27,12 @@ class UserModules(nn.Module):
         super().__init__()
         self._name = f"--network {getattr(create_module, '__name__', type(create_module).__name__)}"
         self._shape, self._action_count = tuple(observation_shape), action_count
-        self.instances = nn.ModuleList(self._build_module(create_module) for _ in range(learner_count))
-        self._output_layer = self._find_output_layer(deepcopy(self.instances[0]))
+        self.instances = nn.ModuleList([first := self._build_module(create_module)])
+        check_weight_count(
+            learner_count * sum(map(Tensor.numel, first.parameters())), "the size of --network"
+        )
+        self.instances.extend(self._build_module(create_module) for _ in range(learner_count - 1))
+        self._output_layer = self._find_output_layer(deepcopy(first))
         self.is_random = False  # in training mode; set by `check_trainable`
 
     def _build_module(self, create_module: Callable[..., Any]) -> nn.Module:
@@ -62,7 +69,6 @@ class UserModules(nn.Module):
                 f"{self._name} returned shape {list(outputs.shape)} for input {shape}; it must return "
                 f"{expected}, one value for each action, or K quantiles for each on a third axis"
             )
-        self.output_shape = outputs.shape[1:]
         return outputs
 
     @torch.no_grad()
@@ -100,6 +106,15 @@ class UserModules(nn.Module):
             raise UsageError(f"{self._name}'s output has no gradient; remove detach() or no_grad()")
         with report_user_errors(self._name, "in the backward pass"):
             outputs.sum().backward()
+
+    def stack_buffers(self) -> StateDict:
+        """Move each buffer and frozen parameter into one tensor for all learners, and return those."""
+        tensors = [dict([*each.named_parameters(), *each.named_buffers()]) for each in self.instances]
+        names = [name for name, tensor in tensors[0].items() if not tensor.requires_grad]
+        stacked = {name: torch.stack([each[name] for each in tensors]) for name in names}
+        for name, (index, each) in product(names, enumerate(tensors)):
+            each[name].data = stacked[name][index]
+        return stacked
 
     def forward(self, inputs: Inputs) -> Tensor:
         # A copy, since a module may modify its input.
