@@ -154,6 +154,7 @@ class Setup:
     masked: bool = False  # whether the environment gives action masks
     network: Any = None  # the class or function that `settings.network` names
     loss: Loss | None = None  # the function that `settings.loss` names, unless it is built in
+    initial_weights: StateDict | None = None  # each [1, ...]: where a fit on a log starts, with --init
 
     @property
     def learners(self) -> int:

@@ -11,7 +11,7 @@ from qtorch.config.schema import Settings
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.random import RandomStream, derive_seed
 from qtorch.spaces import Actions, Observations
-from qtorch.types import Setup
+from qtorch.types import Setup, StateDict
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class AgentFactory:
     observations: Observations
     actions: Actions
     code: Mapping[str, Any] = field(default_factory=dict)  # those objects, by setting
+    initial_weights: StateDict | None = None
 
     def create_setup(self, gamma: Tensor, backend: Backend, masked: bool = False) -> Setup:
         """gamma: [L, 1], on the agent's device."""
@@ -37,4 +38,5 @@ class AgentFactory:
             masked,
             self.code.get("network"),
             self.code.get("loss"),
+            self.initial_weights,
         )

@@ -58,6 +58,8 @@ def _describe_interaction(trainer: Trainer, curves: Curves, frames: Sequence[Fra
         "episodes": min(int(schedule.episodes.max()), settings.episodes or 2**63),
         "steps_per_second": int(schedule.steps.sum()) / max(trainer.seconds, 1e-9),
     }
+    if settings.init:
+        result |= {"init": settings.init, "initial_return": float(trainer.initial_scores.nanmean())}
     if not trainer.finished:
         return result
     result |= describe_optimum(env_spec, trainer.exact_evaluator)

@@ -9,7 +9,16 @@ from qtorch.config.parsing import make_integer_parser
 from qtorch.config.schema import FIELDS, format_flag
 from qtorch.errors import UsageError, suggest_name
 
-_SECTIONS = ["", "problem", "logged data", "budget", "step size", "exploration schedule", "table and model"]
+_SECTIONS = [
+    "",
+    "problem",
+    "logged data",
+    "starting point",
+    "budget",
+    "step size",
+    "exploration schedule",
+    "table and model",
+]
 _SECTIONS += ["table", "model", "mlp", "measurement", "execution"]
 
 

@@ -12,7 +12,7 @@ _OTHER_ROLES = ("next_state", "terminated", "truncated", "episode", "step", "pro
 COLUMN_ROLES = ("state", "action", "reward", *_OTHER_ROLES)
 
 
-def _parse_data(value: Any) -> Any:
+def parse_data(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
     if not hasattr(value, "keys"):  # a DataFrame is not a Mapping
@@ -39,7 +39,7 @@ def _parse_columns(value: Any) -> dict[str, list[str]]:
 # fmt: off
 @dataclass(frozen=True)
 class DataSettings:
-    data: str | None = declare_setting(None, _parse_data, "logged data", "FILE",
+    data: str | None = declare_setting(None, parse_data, "logged data", "FILE",
         "learn from the transitions in this CSV or Parquet file; --env then only evaluates the policy",
         requires="data")
     columns: dict[str, list[str]] | None = declare_setting(None, _parse_columns, "logged data",

@@ -23,6 +23,7 @@ class SettingInfo(NamedTuple):
     repeatable_flag: str = ""  # the singular flag of a setting that collects several values
     code: CodeUse | None = None  # if its value can be a class or a function, or `file.py:Name`
     requires: Requirement | None = None
+    inherited: bool = False  # whether --init takes it from the source run, because the values depend on it
 
 
 def declare_setting(default: Any, *info: Any, **options: Any) -> Any:

@@ -17,20 +17,23 @@ from qtorch.config.parsing import (
 @dataclass(frozen=True)
 class NetworkSettings:
     network: str | None = declare_setting(None, make_code_parser(), "mlp", "FILE.py:CLASS",
-        "your own nn.Module, built as CLASS(observation_shape, action_count)", code="policy")
+        "your own nn.Module, built as CLASS(observation_shape, action_count)", code="policy", inherited=True)
     hidden: tuple[int, ...] = declare_setting((64, 64), make_integer_list_parser(2, 2**14), "mlp", "K[,K...]",
-        "the widths of the hidden layers")
+        "the widths of the hidden layers", inherited=True)
     channels: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 2**10), "mlp",
-        "K[,K...]", "the channels of each convolution before them (default for images, without --hidden)")
+        "K[,K...]", "the channels of each convolution before them (default for images, without --hidden)",
+        inherited=True)
     kernel_sizes: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 64), "mlp",
-        "K[,K...]", "the size of each convolution, and twice its stride (default: 3, with stride 1 or 2)")
+        "K[,K...]", "the size of each convolution, and twice its stride (default: 3, with stride 1 or 2)",
+        inherited=True)
     architecture: str = declare_setting("dueling", make_choice_parser("dueling", "plain"), "mlp",
-        "dueling|plain", "plain has a linear head, and normalizes neither its inputs nor its layers")
+        "dueling|plain", "plain has a linear head, and normalizes neither its inputs nor its layers",
+        inherited=True)
     loss: str = declare_setting("squared", make_code_parser("squared", "huber", "quantile"), "mlp",
         "squared|huber|quantile|FILE.py:FUNCTION", "the loss, called as FUNCTION(batch, online, target)",
-        code="training")
+        code="training", inherited=True)
     quantiles: int | None = declare_setting(None, make_integer_parser(1, 1024), "mlp", "K",
-        "outputs for each action, whose mean is Q (default 32 with --loss quantile)")
+        "outputs for each action, whose mean is Q (default 32 with --loss quantile)", inherited=True)
     next_value: str = declare_setting("capped", make_choice_parser("capped", "double", "max"), "mlp",
         "capped|double|max", "V(s') in a built-in loss: Double DQN's, with or without a cap, or the maximum")
     optimizer: str = declare_setting("adamw", make_choice_parser("adamw", "rmsprop"), "mlp", "adamw|rmsprop",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from qtorch.config import limits
-from qtorch.config.data_settings import DataSettings
+from qtorch.config.data_settings import DataSettings, parse_data
 from qtorch.config.fields import (
     SettingInfo,
     declare_setting,
@@ -47,6 +47,12 @@ def _parse_names(value: Any) -> tuple[str, ...]:
     )
 
 
+def _parse_run(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or getattr(value, "path", "") is None:
+        raise ValueError("the directory of a saved run")
+    return os.fspath(value)
+
+
 def _parse_environment(value: Any) -> Any:
     if isinstance(value, int | float | list | dict):
         raise ValueError("a Gymnasium id, a map file or file.py:Class")
@@ -57,7 +63,8 @@ def _parse_environment(value: Any) -> Any:
 @dataclass(frozen=True)
 class CommonSettings:
     agent: str = declare_setting("table", _parse_agent, "problem", "table|mlp|model|FILE.py:CLASS",
-        "a Q-table (default), a DQN, Q-iteration on a counted model, or your own class", code="policy")
+        "a Q-table (default), a DQN, Q-iteration on a counted model, or your own class", code="policy",
+        inherited=True)
     env: str = declare_setting("FrozenLake-v1", _parse_environment, "problem", "X",
         "a Gymnasium id (default FrozenLake-v1), grid, a map such as maze.txt, or file.py:Class",
         code="environment", requires="env")
@@ -75,7 +82,15 @@ class CommonSettings:
         "the time limit (default: the environment's own)")
     map: str | None = declare_setting(None, str, "", "", "the text of the map that `env` named",
         requires="env")
-    gamma: float = declare_setting(0.99, parse_fraction, "problem", "G", "the discount factor (default 0.99)")
+    gamma: float = declare_setting(0.99, parse_fraction, "problem", "G", "the discount factor (default 0.99)",
+        inherited=True)
+
+    init: str | None = declare_setting(None, _parse_run, "starting point", "RUN",
+        "start from this run's values, with defaults for fine-tuning")
+    demonstrations: str | None = declare_setting(None, parse_data, "starting point", "FILE",
+        "learn from these logged transitions before the first step", requires="interaction")
+    demonstration_steps: int | None = declare_setting(None, parse_count, "starting point", "K",
+        "transitions to replay from them (default: each once, or more for mlp)", requires="interaction")
 
     steps: int | None = declare_setting(None, parse_count, "budget", "K",
         "each learner's budget in environment steps, such as 1e6")
@@ -139,7 +154,7 @@ class StepSizeSettings:
 @dataclass(frozen=True)
 class UserAgentSettings:
     agent_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
-        "an argument for the constructor of your own agent; repeatable", "--agent-arg")
+        "an argument for the constructor of your own agent; repeatable", "--agent-arg", inherited=True)
 # fmt: on
 
 
@@ -200,7 +215,7 @@ _UNMET_REQUIREMENTS = {
     "interaction": "does not apply to learning from --data; remove it",
     "env": "needs --env",
     "data": "needs --data",
-    "log": "needs --data",
+    "log": "needs --data or --demonstrations",
 }
 
 
@@ -209,6 +224,7 @@ def find_unmet_requirements(overrides: Overrides) -> dict[str, str]:
     available = (
         {"data", "log", *overrides.keys() & {"env"}} if "data" in overrides else {"interaction", "env"}
     )
+    available |= {"log"} if "demonstrations" in overrides else set()
     return {
         name: _UNMET_REQUIREMENTS[info.requires]
         for name, info in FIELDS.items()
@@ -227,7 +243,7 @@ _SUPERSEDED = {
     "steps": ["episodes"],
     "episodes": ["steps", "n_step_end"],
     "n_step": ["n_step_end"],
-    "network": ["hidden", "channels"],
+    "network": ["hidden", "channels", "kernel_sizes", "quantiles", "architecture"],
     "alpha": ["alpha_end"],
     "epsilon_decay": ["epsilon_fraction"],
     "epsilon_fraction": ["epsilon_decay"],

@@ -30,12 +30,12 @@ class TabularSettings:
         "the initial value of every entry (default 0)", requires="interaction")
     bins: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 10**6),
         "table and model", "K[,K...]",
-        "bins for continuous observations: one count, or one for each axis")
+        "bins for continuous observations: one count, or one for each axis", inherited=True)
     bounds: tuple[tuple[float, float], ...] | None = declare_setting(None, parse_intervals, "table and model",
-        "LOW:HIGH[,...]", "the range that the bins cover: one, or one for each axis")
+        "LOW:HIGH[,...]", "the range that the bins cover: one, or one for each axis", inherited=True)
     max_states: int | None = declare_setting(None, make_integer_parser(1, 10**8), "table and model", "K",
         "give a row to each of the first K distinct observations (default: 100,000 where an integer space "
-        "is unbounded or too large for a table)", requires="interaction")
+        "is unbounded or too large for a table)", requires="interaction", inherited=True)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from qtorch.evaluation.scoring import score_q_function
 from qtorch.inference.policy import Policy
 from qtorch.kernels.targets import mask_values
 from qtorch.logs.labels import LabelIndex, LabelledActions, LabelledObservations
-from qtorch.types import EnvSpec, Metrics
+from qtorch.types import EnvSpec, Metrics, QFunction
 
-_EXCLUDED_VALUE = -3e38  # finite, so that an environment's own masks still take precedence
+EXCLUDED_VALUE = -3e38  # finite, so that an environment's own masks still take precedence
 
 
 class EnvAdapter:
@@ -31,6 +31,7 @@ class EnvAdapter:
         overrides: Overrides,
     ) -> None:
         self.env_spec, self._observations = env_spec, observations
+        self._unknown_states: set[tuple] = set()
         self._action_names = overrides.get("action_names") or env_spec.action_names
         if len(self._action_names) not in (0, env_spec.actions.size):
             self._reject(
@@ -44,8 +45,8 @@ class EnvAdapter:
         for name, labels in zip(observations.names, observations.labels, strict=True):
             if labels and not LabelIndex(labels).has_numbers():
                 self._reject(f"its observations are numbers, and {name} has labels such as {labels[0]!r}")
-        self._action_indices = torch.tensor([self._find_action(label) for label in actions.labels])
-        if len(self._action_indices.unique()) < actions.size:
+        self.action_indices = torch.tensor([self._find_action(label) for label in actions.labels])
+        if len(self.action_indices.unique()) < actions.size:
             self._reject("two of the log's actions name the same action in it")
 
     def _reject(self, cause: str) -> NoReturn:
@@ -73,31 +74,35 @@ class EnvAdapter:
             else array
         )
 
-    def evaluate(
-        self, policy: Policy, settings: Settings, seed: int, fallback_action: int
-    ) -> tuple[Metrics, ExactEvaluator, int]:
-        """Also return how many states the episodes met that the log lacks. They get `fallback_action`."""
-        unknown_states: set[tuple] = set()
+    def create_q_function(self, policy: Policy, fallback_action: int) -> QFunction:
+        """Return Q in the environment's indices. A state that the log lacks prefers `fallback_action`."""
 
         def compute_q_values(observation: Tensor) -> Tensor:
             rows = self._decode_observations(observation[0]).tolist()
             encoded = list(map(self._observations.find_state, rows))
             known = [index for index, state in enumerate(encoded) if state is not None]
-            unknown_states.update(
+            self._unknown_states.update(
                 tuple(row) for row, state in zip(rows, encoded, strict=True) if state is None
             )
-            q = torch.full((len(rows), policy.actions.size), _EXCLUDED_VALUE)
+            q = torch.full((len(rows), policy.actions.size), EXCLUDED_VALUE)
             q[:, fallback_action] = 0
             if known:
                 states = torch.from_numpy(np.array([encoded[index] for index in known]))
                 masks = None if policy.masks is None else policy.masks[states]
-                q[known] = mask_values(policy.batch_q_values(states), masks).clamp(min=_EXCLUDED_VALUE).cpu()
-            result = torch.full((len(rows), self.env_spec.actions.size), _EXCLUDED_VALUE)
-            return result.index_copy_(1, self._action_indices, q)[None]
+                q[known] = mask_values(policy.batch_q_values(states), masks).clamp(min=EXCLUDED_VALUE).cpu()
+            result = torch.full((len(rows), self.env_spec.actions.size), EXCLUDED_VALUE)
+            return result.index_copy_(1, self.action_indices, q)[None]
 
+        return compute_q_values
+
+    def evaluate(
+        self, policy: Policy, settings: Settings, seed: int, fallback_action: int
+    ) -> tuple[Metrics, ExactEvaluator, int]:
+        """Also return how many states the evaluation met that the log lacks."""
+        q_function = self.create_q_function(policy, fallback_action)
         # Eagerly: compiling the kernels would take longer than these few episodes.
         settings = replace(settings, device="cpu", backend="eager")
         metrics, exact_evaluator = score_q_function(
-            self.env_spec, settings, compute_q_values, seed, {}, FailureLog(1)
+            self.env_spec, settings, q_function, seed, {}, FailureLog(1)
         )
-        return metrics, exact_evaluator, len(unknown_states)
+        return metrics, exact_evaluator, len(self._unknown_states)

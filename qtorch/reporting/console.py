@@ -56,6 +56,8 @@ def format_scores(result: Mapping[str, Any]) -> list[str]:
         rows.append(
             ("arguments", ", ".join(f"{key}={value}"[:60] for key, value in result["env_args"].items()))
         )
+    if "initial_return" in result:
+        rows.append(("initial return", f"{result['initial_return']:.5g}, by the policy of {result['init']}"))
     if "exact_return" in result:
         rows.append(("exact return", format_mean("exact_return")))
     if "optimal_return" in result:

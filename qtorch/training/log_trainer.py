@@ -12,8 +12,10 @@ from qtorch.inference.policy import Policy, create_policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.random import derive_seed
 from qtorch.offline.learning import learn_from_log
+from qtorch.storage.checkpoint import Checkpoint
 from qtorch.training.callbacks import Observer, Snapshot
 from qtorch.training.plan import Plan
+from qtorch.training.warm_start import start_log_from_source
 from qtorch.types import Metrics, StateDict, prefix_keys
 
 _SCORE_TAGS = ("exact/return", "greedy/return", "estimate/policy_value")  # in order of preference
@@ -23,17 +25,20 @@ class LogTrainer:
     """One learner, whose steps are updates. It has no state to store until it has finished."""
 
     def __init__(self, plan: Plan, observers: Sequence[Observer]) -> None:
-        self.plan, self.observers = plan, [*observers]
+        assert plan.dataset is not None
+        self.plan, self._dataset, self.observers = plan, plan.dataset, [*observers]
         self.step, self.failures = plan.settings.steps or 0, FailureLog(1)
         self.final_metrics: Metrics = {}
         self.finished = False
 
     def run(self) -> None:
         plan, settings, start_time = self.plan, self.plan.settings, time.perf_counter()
-        assert plan.dataset is not None
-        self.fallback_action = int(np.bincount(plan.dataset.action).argmax())
+        self.fallback_action = int(np.bincount(self._dataset.action).argmax())
+        factory = plan.agent_factory
+        if plan.source is not None:
+            factory = start_log_from_source(Checkpoint(plan.source), factory, plan.env_spec)
         with limit_torch_threads(settings.threads or 1):
-            self.outcome = learn_from_log(plan.dataset, plan.agent_factory, self._report_progress)
+            self.outcome = learn_from_log(self._dataset, factory, self._report_progress)
             self.seconds = time.perf_counter() - start_time
             if plan.adapter is not None:
                 self.final_metrics, self.exact_evaluator, self.unknown_state_count = plan.adapter.evaluate(
@@ -68,6 +73,11 @@ class LogTrainer:
 
     def state_dict(self) -> StateDict:
         weights, final = self.outcome.weights, self.final_metrics | {"score": self.scores}
+        rewards = torch.from_numpy(self._dataset.reward).float()
         return prefix_keys(
-            weights=weights, best=weights, final=final, schedule={"steps": torch.tensor([[self.step]])}
+            statistics={"min_rewards": rewards.min(), "max_rewards": rewards.max()},
+            weights=weights,
+            best=weights,
+            final=final,
+            schedule={"steps": torch.tensor([[self.step]])},
         )

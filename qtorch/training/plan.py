@@ -1,9 +1,16 @@
 """From a user's overrides to a validated plan: an environment or a log, complete settings and an agent."""
 
-__lazy_modules__ = ["qtorch.logs.dataset", "qtorch.offline.defaults", "qtorch.offline.environment"]
+__lazy_modules__ = [
+    "qtorch.logs.dataset",
+    "qtorch.offline.defaults",
+    "qtorch.offline.environment",
+    "qtorch.training.demonstrations",
+    "qtorch.training.warm_start",
+]
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,8 +30,13 @@ from qtorch.kernels.backends.selection import require_device
 from qtorch.logs.dataset import Dataset, load_dataset
 from qtorch.offline.defaults import choose_agent, get_log_defaults
 from qtorch.offline.environment import EnvAdapter
+from qtorch.storage.checkpoint import Checkpoint
 from qtorch.training.custom_code import load_code, name_objects
-from qtorch.types import EnvSpec
+from qtorch.training.demonstrations import convert_log
+from qtorch.training.warm_start import inherit_settings, require_same_spaces
+from qtorch.types import EnvSpec, Transition
+
+_FINE_TUNING_EPSILON = 0.2
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,8 @@ class Plan:
     code: Mapping[str, Any] = field(default_factory=dict)  # the caller's classes and functions, by setting
     dataset: "Dataset | None" = None  # the log to learn from, instead of stepping `env_spec`
     adapter: "EnvAdapter | None" = None  # to the environment that evaluates the log's policy
+    source: Path | None = None  # the run to start from; None, like the next, when resuming
+    demonstrations: Transition | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "env_spec", index_seen_states(self.env_spec, self.settings.max_states))
@@ -58,6 +72,9 @@ def _describe_env(env_spec: EnvSpec) -> dict[str, Any]:
 def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
     """`env_spec`, if given, is the environment that a sweep has already loaded for `overrides`."""
     _check_combination(overrides)
+    if source := Checkpoint(overrides["init"]) if "init" in overrides else None:
+        env_spec = env_spec if overrides.keys() & {"env", "data"} else None  # the source's is loaded instead
+        overrides = inherit_settings(source, overrides)
     require_device(overrides.get("device", Settings.device))
     code = load_code(overrides)
     if "data" in overrides:
@@ -65,14 +82,32 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
             raise UsageError(
                 "--data works only with train; to compare settings on a log, train once for each"
             )
-        return _create_log_plan(overrides, code)
+        return replace(_create_log_plan(overrides, code), source=source and source.directory)
     definition = _select_agent(overrides, code)
     env_spec = env_spec or load_env(overrides)
-    values = _add_defaults(name_objects(overrides), definition, env_spec) | _describe_env(env_spec)
-    plan = Plan(env_spec, definition.create_settings(values), definition, code)
+    values, demonstrations = name_objects(overrides), None
+    if source and not source.is_from_log:
+        require_same_spaces(source, env_spec)
+    if "demonstrations" in overrides:
+        dataset = load_dataset(
+            overrides["demonstrations"], overrides.get("columns"), env_spec.observations.finite
+        )
+        demonstrations = convert_log(dataset, env_spec, overrides)
+        values |= {"demonstrations": dataset.name, "demonstration_rows": len(demonstrations.action)}
+    settings = definition.create_settings(
+        _add_defaults(values, definition, env_spec) | _describe_env(env_spec)
+    )
+    plan = Plan(
+        env_spec,
+        settings,
+        definition,
+        code,
+        source=source and source.directory,
+        demonstrations=demonstrations,
+    )
     validate_plan(plan)
     settings = replace(plan.settings, **definition.measure_defaults(plan.settings, env_spec))
-    return Plan(env_spec, settings, definition, code)
+    return replace(plan, env_spec=env_spec, settings=settings)
 
 
 def _create_log_plan(overrides: Overrides, code: Mapping[str, Any]) -> Plan:
@@ -146,6 +181,8 @@ def _add_defaults(overrides: Overrides, definition: AgentDefinition, env_spec: E
         values |= {"steps": None, "num_envs": 1}
     if "alpha" in overrides:
         values["alpha_end"] = None
+    if "init" in overrides:
+        values["epsilon_start"] = _FINE_TUNING_EPSILON
     if "stop_at" in overrides:
         values |= {
             "evals": 20 if env_spec.uses_gymnasium else 100,
@@ -185,6 +222,8 @@ def validate_plan(plan: Plan) -> None:
         raise UsageError(
             f"--backend fused runs on the CPU, not on --device {settings.device}; use --backend auto"
         )
+    if settings.demonstrations and settings.max_states:
+        raise UsageError("--demonstrations needs a table over all states or --agent mlp, not --max-states")
     if settings.keep_episodes:
         episode_count = settings.seeds * (settings.episodes or settings.steps or 0)
         require_at_most(

@@ -25,6 +25,10 @@ from qtorch.kernels.primitives import (
 from qtorch.kernels.updates import compute_step_size
 from qtorch.types import Rates, StateDict, copy_state
 
+# With --init, the step size is 0 while the rewards' scale is measured, and then rises while the optimizer's
+# statistics form. Both are fractions of the budget.
+_OBSERVING_FRACTION, _RAMP_FRACTION = 0.03, 0.05
+
 
 def expand_setting(learner_configs: Sequence[Settings], name: str) -> Tensor:
     """Return a setting for each learner, [L, 1], NaN where it is None. Each config has `seeds` learners."""
@@ -128,6 +132,8 @@ class Schedule:
     def refresh(self) -> None:
         spent = self.get_spent_fraction().clamp(max=1)
         self.step_size.copy_(compute_step_size(self._alpha, self._alpha_end, spent))
+        if self._settings.init:
+            self.step_size.mul_(((spent - _OBSERVING_FRACTION) / _RAMP_FRACTION).clamp(0, 1))
         if self.kernel.decay is None:
             start, end, _ = self._epsilon
             self.rates.epsilon.copy_(start + (end - start) * (spent / self._epsilon_fraction).clamp(max=1))

@@ -1,8 +1,11 @@
 """The driver loop of `train` and `sweep`: blocks of steps, then checks, evaluations and logs."""
 
+__lazy_modules__ = ["qtorch.training.demonstrations", "qtorch.training.warm_start"]
+
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -14,15 +17,20 @@ from qtorch.evaluation.coverage import compute_coverage
 from qtorch.evaluation.exact import ExactEvaluator
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.rollouts import SampledEvaluator
+from qtorch.evaluation.scoring import score_q_function
 from qtorch.inference.policy import Policy, create_policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.discretizer import Discretizer, StateIndexer
 from qtorch.kernels.random import derive_seed
+from qtorch.storage.checkpoint import Checkpoint
 from qtorch.training.best_weights import BestWeights
 from qtorch.training.blocks import ChunkSizer, get_block_end, is_evaluation_due, is_log_due
 from qtorch.training.callbacks import Observer, Snapshot
 from qtorch.training.collector import Collector
+from qtorch.training.demonstrations import replay_log
 from qtorch.training.plan import Plan
+from qtorch.training.schedules import expand_setting
+from qtorch.training.warm_start import estimate_reward_scale, load_source, read_reward_range
 from qtorch.types import (
     EnvRequest,
     KernelAgent,
@@ -32,6 +40,8 @@ from qtorch.types import (
     select_prefix,
     select_wrapper_state,
 )
+
+_INITIAL_EPISODE_COUNT = 20
 
 
 class Trainer:
@@ -67,6 +77,15 @@ class Trainer:
             self._q_function = agent.q_function if isinstance(agent, KernelAgent) else agent.q_values
             self.evaluator = SampledEvaluator(plan.env_spec, settings, self._q_function, self.learner_count)
             resources.callback(self.evaluator.close)
+            self.initial_scores = torch.full((self.learner_count,), torch.nan, dtype=torch.float64)
+            self._source_reward_range = torch.full((2, self.learner_count), torch.nan)
+            if plan.source is not None:
+                self._load_source(Checkpoint(plan.source))
+            if plan.demonstrations is not None:
+                rates = self.collector.schedule.rates._replace(
+                    alpha=expand_setting(learner_configs, "alpha").float()
+                )
+                replay_log(plan.demonstrations, agent, self.collector.setup, rates)
             self._resources = resources.pop_all()
         self.exact_evaluator = ExactEvaluator(plan.env_spec, learner_configs)
         self.failures = FailureLog(self.learner_count)
@@ -76,6 +95,29 @@ class Trainer:
         self._block_progress, self._block_end = 0.0, get_block_end(0, settings)
         self._checked_totals = self._logged_totals = self._get_totals()
         self._logged_step_count, self._logged_seconds = 0.0, 0.0
+
+    def _load_source(self, source: Checkpoint) -> None:
+        """Start from the values of another run, and score them before anything is learned."""
+        settings, env_spec, env = self._settings, self.plan.env_spec, self.env
+        if wrapper_state := load_source(source, self.collector.agent, env_spec, settings):
+            env.load_state_dict(
+                env.state_dict() | prefix_keys(wrappers=env.get_wrapper_state() | wrapper_state)
+            )
+            env.reset(derive_seed(settings.seed, 6))
+        settings = replace(settings, final_episodes=settings.final_episodes or _INITIAL_EPISODE_COUNT)
+        seed, failures = derive_seed(settings.seed, 1), FailureLog(self.learner_count)
+        metrics = score_q_function(env_spec, settings, self._q_function, seed, wrapper_state, failures)[0]
+        self.initial_scores = metrics.get("exact/return", metrics["greedy/return"])
+        self._source_reward_range[:] = read_reward_range(source)
+
+    def _rescale_source_values(self) -> None:
+        """Convert each learner's values to this environment's unit of reward, before its first update."""
+        collector = self.collector
+        is_due = (collector.schedule.step_size[:, 0].cpu() > 0) & self._source_reward_range[0].isfinite()
+        if is_due.any() and hasattr(collector.agent, "scale_values"):
+            factor = estimate_reward_scale(collector.statistics.get_reward_range(), self._source_reward_range)
+            collector.agent.scale_values(factor.where(is_due, 1)[:, None].to(collector.setup.device))
+            self._source_reward_range[:, is_due] = torch.nan
 
     def __enter__(self) -> Self:
         return self
@@ -121,6 +163,8 @@ class Trainer:
     def _finish_block(self) -> None:
         start_time, settings, schedule = time.perf_counter(), self._settings, self.collector.schedule
         schedule.refresh()
+        if settings.init:
+            self._rescale_source_values()
         totals = self._get_totals()
         self._check_learners(totals)
         previous_progress, progress, metrics = self._block_progress, schedule.get_progress(), {}
@@ -238,6 +282,8 @@ class Trainer:
             "checked_totals": self._checked_totals,
             "logged_totals": self._logged_totals,
             "best_score": self._best.scores,
+            "initial_score": self.initial_scores,
+            "source_reward_range": self._source_reward_range,
         }
         return (
             state
@@ -261,7 +307,8 @@ class Trainer:
         block_end, self._block_progress, self._logged_step_count = state["block"].tolist()
         self._block_end = int(block_end)
         self._checked_totals, self._logged_totals = state["checked_totals"], state["logged_totals"]
-        self._best.scores = state["best_score"]
+        self._best.scores, self.initial_scores = state["best_score"], state["initial_score"]
+        self._source_reward_range = state["source_reward_range"]
         self._best.weights = {
             name: x.to(self._settings.device) for name, x in select_prefix(state, "best").items()
         }

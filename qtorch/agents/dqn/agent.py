@@ -88,12 +88,19 @@ class DqnAgent:
         is_periodic = self._settings.updates_per_step % self._settings.round_size == 0
         return is_built_in and is_periodic and self._step_count >= self._warmup_step_count
 
+    def start_fine_tuning(self, action_indices: Tensor | None) -> None:
+        self.learner.start_fine_tuning(action_indices)
+
+    def scale_values(self, factor: Tensor) -> None:
+        self.learner.scale_values(factor)
+
     def weights(self) -> StateDict:
         return self.learner.online.get_weights()
 
     def state_dict(self) -> StateDict:
         """An exact resume needs the whole replay. A finished run keeps a bounded part, for an extension."""
         step_count = int(self.replay.step_count[0]) * self._settings.num_envs
+        step_count -= self._settings.demonstration_steps or 0
         is_finished = step_count >= (self._settings.steps or math.inf)
         return {"max_regret": self._max_regret} | prefix_keys(
             exploration=self._exploration.state_dict(),

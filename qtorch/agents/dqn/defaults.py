@@ -23,6 +23,7 @@ _MAX_TENSOR_ENVS = 512
 _MAX_UPDATE_FACTOR = 3000
 _ROUND_COLUMNS = 2048  # of observations, summed over the updates of a round
 _EXPLORATION_UPDATES = 2500  # while ε falls
+_FINE_TUNING_ALPHA_FRACTION = 0.25
 _IMAGE_DEFAULTS = {"hidden": (128,), "batch_size": 64, "alpha": 0.002, "epsilon_end": 0.01, "max_regret": 0.5}
 
 
@@ -89,7 +90,7 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     # A round shares the overhead of sampling, which matters only for small batches on the CPU.
     is_graphed = overrides.get("device", "cpu") != "cpu"
     round_size = 1 if is_graphed else min(max(_ROUND_COLUMNS // len(observations.low), 1), 8)
-    defaults = {
+    defaults: dict[str, Any] = {
         "steps": steps,
         "num_envs": env_count,
         "replay_size": min(max_replay_size, 100_000 if "episodes" in overrides else replay_size),
@@ -106,7 +107,16 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "evals": 10,
     }
     defaults |= {} if is_tabulated else _get_return_defaults(overrides, env_spec, update_count)
-    return defaults | _get_network_defaults(overrides, env_spec, update_count)
+    defaults |= _get_network_defaults(overrides, env_spec, update_count)
+    if "init" in overrides:
+        alpha = _FINE_TUNING_ALPHA_FRACTION * defaults["alpha"]
+        defaults |= {"alpha": alpha, "explore_rewards": 0, "warmup": max(100, steps * 3 // 100)}
+    if row_count := overrides.get("demonstration_rows"):
+        # A few rows are repeated, so that they remain a large part of the replay while ε falls.
+        count = overrides.get("demonstration_steps", max(row_count, steps // 5))
+        replay_size = min(defaults["replay_size"] + count, max_replay_size)
+        defaults |= {"demonstration_steps": count, "replay_size": replay_size}
+    return defaults
 
 
 def _validate(settings: Settings, env_spec: EnvSpec) -> None:

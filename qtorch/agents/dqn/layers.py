@@ -65,6 +65,12 @@ class Head(nn.Module):
         value, advantages = x.split_with_sizes((1, self.shape[0]), 2)
         return value.add(advantages, alpha=ADVANTAGE_WEIGHT)
 
+    def reorder_actions(self, order: Tensor) -> None:
+        """Give action i the outputs that action `order[i]` had."""
+        for rows in (self.weight, self.bias.mT):
+            actions = rows[:, self.shared_count :].unflatten(1, (len(order), -1))
+            actions.copy_(actions[:, order])
+
     def rescale(self, factor: Tensor, shift: Tensor) -> None:
         """Make each output y become factor·y + shift. Both are [L, 1, 1]."""
         self.weight.mul_(factor)

@@ -94,6 +94,10 @@ class DqnLearner:
         self._loss_weight = online.value_scale.new_zeros(setup.learners, 1)
         self._refresh_loss_weight()
         self.q = torch.zeros(0)  # the online network's values at the latest batch, [L, B, A]
+        if setup.initial_weights:
+            for name, tensor in online.get_weights().items():
+                tensor.copy_(setup.initial_weights[name])
+            self.start_fine_tuning()
 
     @torch.no_grad()
     def update(self, samples: TransitionBatch, alpha: Tensor, needs_errors: bool = False) -> Tensor | None:
@@ -184,6 +188,27 @@ class DqnLearner:
         """The gradient is that of each learner's mean of (TD error / value_scale)² / 2."""
         inverse_scale = invert_scale(self.online.value_scale)
         self._loss_weight.copy_(inverse_scale.square() / (2 * self._setup.settings.batch_size))
+
+    @torch.no_grad()
+    def start_fine_tuning(self, action_indices: Tensor | None = None) -> None:
+        """Call this after loading another run's weights, whose action i is `action_indices[i]` here."""
+        if action_indices is not None and (action_indices.diff() < 0).any():
+            if not isinstance(self.online.body, Mlp):
+                raise UsageError(
+                    "--init with --network needs a log whose actions are the environment's numbers"
+                )
+            self.online.body.head.reorder_actions(action_indices.argsort())
+        # New input statistics would change the policy, so the source's get the weight of many samples.
+        mean, scale = self.online.preprocessor.mean.double(), self.online.preprocessor.scale.double()
+        sums = 1e12 * torch.stack([torch.ones_like(mean), mean, mean * mean + scale**-2])
+        state = {"target": self.parameters, "input_sums": sums} | prefix_keys(target_buffers=self._buffers)
+        self.load_state_dict(self.state_dict() | state)
+
+    def scale_values(self, factor: Tensor) -> None:
+        """factor: [L, 1]."""
+        self.online.value_offset.mul_(factor)
+        self.online.value_scale.mul_(factor)
+        self.load_state_dict(self.state_dict())
 
     def state_dict(self) -> StateDict:
         """Return the live tensors that training needs besides `online.get_weights()`."""

@@ -59,6 +59,8 @@ def _get_table_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, An
     if exploration == "count":
         defaults |= {"alpha": 0.1, "alpha_end": float(f"{min(0.0003, 300 / steps):.2g}")}
         defaults |= {} if "alpha" in overrides else {"alpha_visits": 200.0, "centering": True}
+        # A change must lower the values of every state that leads to it, which single updates do slowly.
+        defaults |= {"planning_steps": 4} if "init" in overrides else {}
         return defaults | {"epsilon_end": 0.2, "epsilon_fraction": 0.8}
     # A shorter run needs a larger final step size.
     alpha_end = float(f"{min(max(1000 / steps, 0.0002), 0.05):.2g}")

@@ -1,13 +1,14 @@
 """What `table` and `model` share: acting on a table, and the Agent protocol on top of their kernels."""
 
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qtorch.agents.tabular.exploration import Choice, CountExploration, ExplorationPolicy, create_exploration
-from qtorch.agents.tabular.q_table import Sample, TabularQFunction
+from qtorch.agents.tabular.q_table import Sample, TabularQFunction, compute_bin_centers
 from qtorch.kernels.primitives import Batch, Value, get_learner, iterate_lanes, load, store
 from qtorch.kernels.random import advance_counter, create_counters, derive_seed, sample_uniform
 from qtorch.kernels.rows import Row
@@ -58,7 +59,7 @@ class TabularAgent:
         self, setup: Setup, q_function: TabularQFunction, behavior_q_function: TabularQFunction
     ) -> None:
         shape = (setup.learners, setup.settings.num_envs)
-        self.q_function = q_function
+        self._setup, self.q_function = setup, q_function
         self.policy = BehaviorPolicy(
             behavior_q_function,
             create_exploration(setup, q_function.indexer.state_count),
@@ -93,6 +94,18 @@ class TabularAgent:
     def weights(self) -> StateDict:
         table = self.q_function.table
         return {"q": table.values.view(len(self._lanes), -1, table.action_count)}
+
+    def load_values(self, compute_values: Callable[[Tensor], Tensor]) -> None:
+        """Fill the table from a function that maps observations, [S] or [S, D], to Q, [L, S, A]."""
+        space, q = self._setup.observations, self.weights()["q"]
+        states = torch.arange(self.q_function.indexer.state_count, device=q.device)
+        if not space.finite:
+            states = torch.stack(compute_bin_centers(space, self._setup.settings, states), 1).float()
+        q.unflatten(1, (-1, len(states))).copy_(compute_values(states).unsqueeze(1))
+
+    def scale_values(self, factor: Tensor) -> None:
+        """factor: [L, 1]."""
+        self.weights()["q"].mul_(factor.unsqueeze(-1))
 
     def get_policy_state(self) -> StateDict:
         state, exploration = {"counters": self.policy.counters}, self.policy.exploration

@@ -72,7 +72,7 @@ class ModelAgent(TabularAgent):
         quantity = "the transitions of one planning round"
         advice = "lower --plan-every, --num-envs or --seeds"
         require_at_most(quantity, setup.learners * slot_count, limits.LOGGED_TRANSITIONS, advice)
-        self._setup, self._buffered_step_count = setup, 0
+        self._buffered_step_count = 0
         self.model = CountedModel(indexer.state_count, setup.actions, setup.device)
         self._masks = torch.ones(len(table.values) + 1, setup.actions, dtype=torch.bool, device=setup.device)
         exploration = self.policy.exploration
@@ -90,6 +90,13 @@ class ModelAgent(TabularAgent):
             masks=self._masks if setup.masked else None,
             row_count=len(table.values),
         )
+
+    def start_fine_tuning(self, action_indices: Tensor | None) -> None:
+        self.policy.q_function.table.values.copy_(self.q_function.table.values)
+
+    def scale_values(self, factor: Tensor) -> None:
+        super().scale_values(factor)
+        self.policy.q_function.table.values.view(len(factor), -1).mul_(factor)
 
     def get_step_limit(self) -> int:
         return self._kernel.capacity - self._buffered_step_count
@@ -122,18 +129,19 @@ class ModelAgent(TabularAgent):
         tried = torch.ones_like(self._masks).index_fill_(0, rows, False)  # a state with no data keeps its row
         tried.view(-1)[dynamics.pairs[0]] = True
 
-        def iterate_on_tried_actions(values: Tensor, rewards: Tensor) -> None:
+        def iterate_on_tried_actions(values: Tensor, rewards: Tensor, tried: Tensor) -> None:
             iterate(values, tried, rewards, discounts)
             values[rows] = demote_untried_actions(values[rows], tried[rows])
 
-        iterate_on_tried_actions(table.values, rewards)
+        iterate_on_tried_actions(table.values, rewards, tried)
         behavior_values = self.policy.q_function.table.values
         if exploration is None:  # untried actions keep --initial-q, as in a table
             iterate(behavior_values, self._masks, rewards, discounts)
             return
         bonuses, zeros = compute_novelty_bonus(dynamics.visit_counts), torch.zeros_like(rewards)
         iterate(exploration.novelty.values, self._masks, zeros, zeros + NOVELTY_DISCOUNT, bonuses)
-        iterate_on_tried_actions(behavior_values, rewards + self._estimate_noise()[learner] * bonuses)
+        tried = self._masks if setup.settings.init else tried  # the source's values are worth acting on
+        iterate_on_tried_actions(behavior_values, rewards + self._estimate_noise()[learner] * bonuses, tried)
 
     def _estimate_noise(self) -> Tensor:
         """Return each learner's root mean square of the one-step TD errors on the model, [L]."""

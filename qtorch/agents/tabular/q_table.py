@@ -172,15 +172,20 @@ def build_tabular_q_function(setup: Setup, weights: StateDict) -> Any:
     return TabularQFunction(indexer, table_class(q.flatten(0, 1), indexer.state_count, setup.actions))
 
 
-def format_states(space: Observations, settings: Settings, states: Tensor) -> list[str]:
-    """Return each of `states`, [B], as the environment's observation; a bin is written as its center."""
+def compute_bin_centers(space: Observations, settings: Settings, states: Tensor) -> list[Tensor]:
+    """Return each axis of `states`, [B], in the environment's values."""
     counts, bounds = get_bins(space, settings)
-    columns = [
+    return [
         low + (digits.double() + 0.5) * (high - low) / count
         for digits, count, (low, high) in zip(
             map(torch.from_numpy, np.unravel_index(states.numpy(), counts)), counts, bounds, strict=True
         )
     ]
+
+
+def format_states(space: Observations, settings: Settings, states: Tensor) -> list[str]:
+    """Return each of `states`, [B], as the environment's observation; a bin is written as its center."""
+    columns = compute_bin_centers(space, settings, states)
     template = " ".join(["%d" if space.finite else "%.3g"] * len(columns))
     rows = zip(*((column.round() if space.finite else column).tolist() for column in columns), strict=True)
     return [template % row for row in rows]
