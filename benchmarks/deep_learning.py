@@ -1,15 +1,16 @@
 """Does `mlp` learn with its defaults? Each row trains its seeds together, with no setting but the budget.
 
 pip install swig 'gymnasium[box2d]' minatar && pip install --no-deps flappy-bird-gymnasium
-python benchmarks/deep_learning.py [NAME_PREFIX ...] [--seeds K] [--seed 1]
+python benchmarks/deep_learning.py [NAME_PREFIX ...] [--seeds K] [--seed 1] [--set NAME=VALUE ...]
 
 A score is the final greedy policy's: exact where the model is known, otherwise a mean over sampled episodes.
+`--set` changes one setting, as the ablations in docs/networks.md do.
 """
 
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Case(NamedTuple):
     episode_count: int = 100
     compute_scores: Callable[[qtorch.Run], list[float]] = get_returns
     time_limit: int | None = None
+    settings: Mapping[str, Any] = {}
 
 
 CASES = [
@@ -78,7 +80,11 @@ CASES += [
     Case("default Blackjack", "Blackjack-v1", None, -0.055, 5),
     Case("default CliffWalking", "CliffWalking-v1", None, -13, 5),
     Case("default CartPole", "CartPole-v1", None, 475, 20, 200),
-    Case("default MountainCar", "MountainCar-v0", None, -110, 5, 200),
+    Case("default MountainCar", "MountainCar-v0", None, -110, 10, 200),
+    Case("MountainCar at 60,000", "MountainCar-v0", 60_000, -110, 10, 200),
+    Case("MountainCar at 150,000", "MountainCar-v0", 150_000, -110, 10, 200),
+    Case("QR-DQN CartPole", "CartPole-v1", None, 475, 5, 200, settings={"loss": "quantile"}),
+    Case("QR-DQN Acrobot", "Acrobot-v1", None, -85, 3, 200, settings={"loss": "quantile"}),
     Case("default Acrobot", "Acrobot-v1", None, -85, 5, 200),
     Case("default LunarLander", "LunarLander-v3", None, 200, 5, 50),
     Case("MinAtar Breakout", partial(create_minatar, "breakout"), 250_000, None, 3),
@@ -95,7 +101,7 @@ CASES += [
 ]
 
 
-def run_case(case: Case, seed_count: int, seed: int) -> list[object]:
+def run_case(case: Case, seed_count: int, seed: int, settings: dict[str, str]) -> list[object]:
     start_time = time.process_time()
     run = qtorch.train(
         agent="mlp",
@@ -107,6 +113,7 @@ def run_case(case: Case, seed_count: int, seed: int) -> list[object]:
         evals=1,
         final_episodes=case.episode_count,
         save=False,
+        **dict(case.settings) | settings,
     )
     seconds, scores = time.process_time() - start_time, sorted(case.compute_scores(run))
     if failures := run.result["failures"]:
@@ -131,11 +138,13 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=[""], help="run the cases whose names start with these")
     parser.add_argument("--seeds", type=int, help="learners in each row (default: the row's own count)")
     parser.add_argument("--seed", type=int, default=1, help="the defaults were tuned with seed 1000")
+    parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     arguments = parser.parse_args()
+    settings = dict(each.split("=") for each in arguments.set)
     print_row(["problem", "steps", "target", "seeds that pass", "median (range)", "CPU seconds per seed"])
     print_row(["---"] * 6)
     for case in (case for name in arguments.names for case in CASES if case.name.startswith(name)):
-        print_row(run_case(case, arguments.seeds or case.seed_count, arguments.seed))
+        print_row(run_case(case, arguments.seeds or case.seed_count, arguments.seed, settings))
 
 
 if __name__ == "__main__":

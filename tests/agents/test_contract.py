@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from builders import make_agent, make_column, make_transition, train
+from builders import ConstantAgent, Corridor, make_agent, make_column, make_transition, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qtorch
@@ -19,6 +19,7 @@ KINDS = {
     "dyna": {"planning_steps": 2, "episodes": 99},
     "model": {"agent": "model", "plan_every": 3},
     "mlp": MLP,
+    "quantile": MLP | {"loss": "quantile", "quantiles": 3, "prioritized_replay": True, "max_regret": 1.0},
 }
 every_agent = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
@@ -100,7 +101,7 @@ def test_weights_and_state_dict_restore_an_agent(kind):
     for name, weights in second.weights().items():
         weights.copy_(first.weights()[name])
     second.load_state_dict({name: tensor.clone() for name, tensor in first.state_dict().items()})
-    if kind is MLP:
+    if "hidden" in kind:
         second.setup.dice.generator.set_state(first.setup.dice.generator.get_state())
     for agent in (first, second):
         apply_transitions(agent, steps[10:], make_column(0.1))
@@ -148,3 +149,38 @@ def test_a_step_never_reads_a_value_back(name, env):
         with HostReadGuard():
             trainer.collector.run(6)
         assert trainer.step == 24
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (torch.tensor([[4]]), "the action 4; actions are 0 to 3"),
+        (torch.tensor([[1_000_000]]), "the action 1000000"),
+        (torch.tensor([[-1]]), "the action -1"),
+        (torch.tensor([[0.5]]), r"torch.float32 \[1, 1\]"),
+        (torch.tensor([0]), r"\[L, N\] = \[1, 1\]"),
+        (0, "returned int"),
+    ],
+)
+def test_an_invalid_action_of_a_custom_agent_never_reaches_a_kernel(action, message):
+    class InvalidAgent(ConstantAgent):
+        def act(self, observation, mask, epsilon):
+            return action
+
+    with pytest.raises(qtorch.UsageError, match=message):
+        train(agent=InvalidAgent, env="grid", steps=10, num_envs=1)
+
+
+@pytest.mark.parametrize("env", ["Taxi-v4", Corridor])
+def test_make_vector_env_steps_with_masks_and_checks_actions(env):
+    vector_env = qtorch.make_vector_env(env, num_envs=3, learners=2, max_episode_steps=2)
+    observation, action = vector_env.observation, torch.ones(2, 3, dtype=torch.int64)
+    first, second = vector_env.step(action), vector_env.step(action)
+    assert torch.equal(first.observation, observation) and torch.equal(
+        second.observation, first.next_observation
+    )
+    assert not first.done.any() and second.done.all() and not second.terminated.any()
+    assert (vector_env.mask is None) == (env is Corridor)
+    with pytest.raises(qtorch.UsageError, match="the action 9"):
+        vector_env.step(action + 8)
+    vector_env.close()
