@@ -88,9 +88,7 @@ def _get_code_parts(code: Any) -> Iterator[Any]:
     """Yield the source text of a module, class or function, and the code and the scalars that it reads."""
     namespace = getattr(code, "__globals__", None) or getattr(inspect.getmodule(code), "__dict__", {})
     if isinstance(code, type):
-        members = [
-            getattr(member, "__func__", getattr(member, "fget", member)) for member in vars(code).values()
-        ]
+        members = [getattr(x, "__func__", getattr(x, "fget", x)) for x in vars(code).values()]
         methods = [member for member in members if isinstance(member, FunctionType)]
         yield code.__bases__, [method for method in methods if not method.__name__.startswith("__annotate")]
     elif isinstance(code, FunctionType):
@@ -103,10 +101,8 @@ def _get_code_parts(code: Any) -> Iterator[Any]:
         nodes, rebound_names = _index_source("".join(lines))
     except (OSError, TypeError, SyntaxError):  # an interactive session may keep no source
         return
-    texts, names = (
-        [*map(ast.unparse, nodes.get(0 if isinstance(code, ModuleType) else line_index + 1, ()))],
-        set(),
-    )
+    names: set[str] = set()
+    texts = list(map(ast.unparse, nodes.get(0 if isinstance(code, ModuleType) else line_index + 1, ())))
     for text in texts:
         yield text
         for name in sorted(_find_global_names(text) - names):

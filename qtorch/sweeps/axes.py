@@ -23,10 +23,13 @@ def format_value(value: Any) -> str:
     return "-" if value is None else str(getattr(value, "__name__", value))
 
 
+def is_unused(name: str, value: Any) -> bool:
+    """Return whether a varied value marks a setting, or an agent's argument, that does not apply."""
+    return value is None and not name.startswith("env.")
+
+
 def format_assignments(values: Mapping[str, Any]) -> str:
-    """Format NAME=VALUE pairs, without the settings that do not apply."""
-    applicable = {name: value for name, value in values.items() if value is not None or name not in FIELDS}
-    return ", ".join(f"{name}={format_value(value)}" for name, value in applicable.items())
+    return ", ".join(f"{name}={format_value(x)}" for name, x in values.items() if not is_unused(name, x))
 
 
 def _split_values(text: str) -> list[str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from qtorch.config.schema import FIELDS
 from qtorch.reporting.plots import (
     COLORS,
     Line,
@@ -16,7 +15,7 @@ from qtorch.reporting.plots import (
     save_figure,
     select_step_scale,
 )
-from qtorch.sweeps.axes import Axes, format_assignments, format_value
+from qtorch.sweeps.axes import Axes, format_assignments, format_value, is_unused
 from qtorch.sweeps.results import Outcome, Sweep
 from qtorch.sweeps.statistics import compute_margin_of_error
 
@@ -62,7 +61,7 @@ def _write_curves(outcomes: Sequence[Outcome], directory: Path) -> None:
 
 def _matches(outcome: Outcome, name: str, value: Any) -> bool:
     """An agent that does not use a setting has the same score at all of its values."""
-    return repr(outcome.varied[name]) == repr(value) or (outcome.varied[name] is None and name in FIELDS)
+    return repr(outcome.varied[name]) == repr(value) or is_unused(name, outcome.varied[name])
 
 
 def _create_sensitivity_lines(outcomes: Sequence[Outcome], name: str, values: list[Any]) -> dict[str, Line]:
@@ -77,7 +76,7 @@ def _create_sensitivity_lines(outcomes: Sequence[Outcome], name: str, values: li
         group = [each for each in outcomes if all(_matches(each, *item) for item in fixed.items())]
         plotted.update(group)
         by_value = {repr(each.varied[name]): each for each in group}
-        unaffected = by_value.get("None") if name in FIELDS else None
+        unaffected = by_value.get("None") if is_unused(name, None) else None
         selected = {
             x: each for x, value in enumerate(values) if (each := by_value.get(repr(value), unaffected))
         }

@@ -60,8 +60,9 @@ def format_error(error: BaseException) -> str:
     return message if isinstance(error, UsageError) else f"{type(error).__name__}: {message}"
 
 
-def _merge_overrides(base: Overrides, varied: Overrides, agents: Sequence[Any]) -> tuple[dict, dict]:
-    """Return the overrides and the varied values, without those that only the other `agents` use."""
+def _merge_overrides(base: Overrides, axes: Axes, values: tuple) -> tuple[dict, dict]:
+    """Return the overrides and the varied values, without those that only the other compared agents use."""
+    varied, agents = dict(zip(axes, values, strict=True)), axes.get("agent", ())
     changes = {name: value for name, value in varied.items() if name in FIELDS and value is not None}
     settings = {name: ARGUMENT_SETTINGS.get(name.rpartition(".")[0], name) for name in varied}
     for name in varied:
@@ -82,9 +83,7 @@ def create_configurations(base: Overrides, axes: Axes) -> list[Configuration]:
     configurations: dict[str, Configuration] = {}
     errors = []
     for values in itertools.product(*axes.values()):
-        overrides, varied = _merge_overrides(
-            base, dict(zip(axes, values, strict=True)), axes.get("agent", ())
-        )
+        overrides, varied = _merge_overrides(base, axes, values)
         if (key := repr(varied)) in configurations:  # it differs only in unused settings
             continue
         env_key = repr([overrides.get(name) for name in _ENV_SETTINGS])

@@ -23,8 +23,6 @@ reset_count = 0
 
 
 class Bandit(gymnasium.Env):
-    "A bandit."
-
     observation_space, action_space = gymnasium.spaces.Discrete(1), gymnasium.spaces.Discrete(2)
     bonus, instance_count, queue = 3, 0, [7]
 
@@ -37,6 +35,7 @@ class Bandit(gymnasium.Env):
         return 100
 
     def reset(self, *, seed=None, options=None):
+        "A bandit."
         global reset_count
         reset_count += 1
         return 0, {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import Corridor, read_events
+from builders import ConstantAgent, Corridor, read_events
 
 import qtorch
 from qtorch.cli.main import main
@@ -105,6 +105,19 @@ def test_setting_that_applies_to_one_compared_agent_is_varied_only_for_it():
     assert main(flags.split()) == 0
     rows = {(row["agent"], row["alpha"], row["status"]) for row in read_csv("s/results.csv")}
     assert rows == {("table", "0.1", "ok"), ("table", "0.5", "ok"), ("model", "-", "ok")}
+    assert Path("s/sensitivity.png").exists()
+
+
+def test_agent_argument_is_varied_only_for_the_custom_agent():
+    def create_agent(setup, width):
+        return ConstantAgent(setup)
+
+    vary = {"agent": ["table", create_agent], "agent.width": [1, 2]}
+    result = qtorch.sweep(vary, env="grid", steps=2000, num_envs=10, evals=1, jobs=1, out="s")
+    assert [outcome.label for outcome in result.outcomes] == [
+        "agent=table",
+        *(f"agent=create_agent, agent.width={width}" for width in (1, 2)),
+    ]
     assert Path("s/sensitivity.png").exists()
 
 
