@@ -74,7 +74,9 @@ class PolicyGraph(torch.nn.Module):
             missing_values.append(inputs[-1][-1] if None in (labels or ()) else np.nan)  # None sorts last
         self._is_scalar = space.finite and len(inputs) == 1 and inputs[0].dtype.kind != "f"
         self._missing_values = None if self._is_scalar else torch.tensor(missing_values, dtype=torch.float32)
-        return space.states and np.stack([x[codes] for x, codes in zip(inputs, space.states, strict=True)], 1)
+        if space.states is None:
+            return None
+        return np.stack([x[codes] for x, codes in zip(inputs, space.states, strict=True)], 1)
 
     def forward(self, observation: Tensor, action_mask: Tensor) -> tuple[Tensor, Tensor]:
         values = observation[:, None] if self._is_scalar else observation.flatten(1)

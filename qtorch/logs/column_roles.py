@@ -32,8 +32,8 @@ def find_columns(name: str, names: Sequence[str], allow_parts: bool = False) -> 
     if matches or not allow_parts:
         return matches
     if "+" in name:
-        parts = [find_columns(part.strip(), names) for part in name.split("+")]
-        return [part[0] for part in parts] if all(parts) else []
+        found = [find_columns(part.strip(), names) for part in name.split("+")]
+        return [each[0] for each in found] if all(found) else []
     prefix = r"[\s_-]*".join(map(re.escape, re.split(r"[\s_-]+", name)))
     parts = [each for each in names if re.match(rf"{prefix}(?!.*next$)[\s_.\[\d-]", each, re.IGNORECASE)]
     are_numbered = all(re.fullmatch(rf"{prefix}[\W_]*\d+\]?", each, re.IGNORECASE) for each in parts)

@@ -144,7 +144,7 @@ def _encode_states(
         if not space.finite:
             column = min(successors, key=lambda column: column.labels is None)
             successor_parser.reject_rows(column, ~is_known, "in a next state that does not match the states")
-    return space, observation, next_observation, *missing_counts
+    return space, observation, next_observation, missing_counts[0], missing_counts[1]
 
 
 def _create_dataset(
@@ -155,7 +155,7 @@ def _create_dataset(
     has_identifiers, has_steps = bool(columns.pop("episode")), bool(columns.pop("step"))
     is_ordered = has_steps or not columns["next_state"]
     actions, action = infer_actions(parser.parse_actions(columns.pop("action")))
-    reward = parser.parse_numbers(*columns.pop("reward"))
+    reward = parser.parse_numbers(columns.pop("reward")[0])
     space, observation, successor, missing_counts, successor_missing_counts = _encode_states(
         table, columns, steps, prefer_finite
     )
@@ -180,7 +180,9 @@ def _create_dataset(
             f"The log has no terminated column; {terminated.sum():,} rows were inferred to terminate."
         )
 
-    propensity = parser.parse_numbers(columns["propensity"][0], True) if columns["propensity"] else None
+    propensity = None
+    if columns["propensity"]:
+        propensity = parser.parse_numbers(columns["propensity"][0], is_probability=True)
     masks = next_masks = None
     for column in columns["allowed_actions"]:
         actions, masks = replace(actions, mask_column=column.name), parser.parse_action_masks(column, actions)

@@ -183,7 +183,7 @@ class LabelledObservations(Observations):
             raw = [raw[name] for name in self.names]
         elif isinstance(raw, str) and self.raw_shape:
             raw = split_vector_text(raw) or raw
-        values = () if isinstance(raw, Mapping) else convert_cell([raw])
+        values: tuple = () if isinstance(raw, Mapping) else convert_cell([raw])
         if len(values) != len(self.names):
             names = ", ".join(self.names[:20])
             raise UsageError(f"a state needs one value for each of {names}, not {raw!r:.200}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,8 @@ def infer_observations(
             )
             return space, indices
     # A text column becomes its label's index, and a missing cell is one of its labels.
-    text_labels, bounds, imputations = [], [], []
+    text_labels: list[Any] = []
+    bounds, imputations = [], []
     for index, pair in enumerate(zip(states, successors or states, strict=True)):
         if pair[0].labels is None:
             values = np.concatenate(
