@@ -78,7 +78,7 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "num_envs", 1 if "episodes" in overrides else _choose_env_count(steps, env_spec)
     )
     update_count = steps / env_count * overrides.get("updates_per_step", 1)
-    # Such states are fitted almost independently: they need no long returns, and a cap would bias them.
+    # So few states need neither long returns nor a wide network, and a cap would only bias their values.
     is_tabulated = 0 < observations.size <= _MAX_TABULATED_STATES and "network" not in overrides
     # Weight decay would erase a state's own weights between its visits.
     has_state_weights = is_tabulated or (observations.finite and len(observations.low) == 1)
@@ -107,7 +107,7 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "evals": 10,
     }
     defaults |= {} if is_tabulated else _get_return_defaults(overrides, env_spec, update_count)
-    defaults |= _get_network_defaults(overrides, env_spec, update_count)
+    defaults |= _get_network_defaults(overrides, env_spec, 1 if is_tabulated else update_count)
     if "init" in overrides:
         alpha = _FINE_TUNING_ALPHA_FRACTION * defaults["alpha"]
         defaults |= {"alpha": alpha, "explore_rewards": 0, "warmup": max(100, steps * 3 // 100)}

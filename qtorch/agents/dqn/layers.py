@@ -36,12 +36,13 @@ class StackedLinear(nn.Module):
         self.bias = _create_parameter(learner_count, 1, output_width, fan_in=fan_in)
 
     def forward(self, x: Tensor, indices: Tensor | None = None) -> Tensor:
-        """x, [L, B, D], has the first D inputs. Of the rest, those at `indices`, [L, B, C], are 1."""
+        """x, [L, B, D], has the first D inputs. The rest are 1 at the negative `indices`, [L, B, C]."""
         if indices is None:
             return torch.baddbmm(self.bias, x, self.weight)
-        weight = self.weight
-        rows = weight.gather(1, indices.flatten(1).unsqueeze(-1).expand(-1, -1, weight.shape[-1]))
-        result = self.bias + rows.unflatten(1, (-1, indices.shape[-1])).sum(2)
+        weight, starts = self.weight, torch.arange(len(indices), device=indices.device).view(-1, 1, 1)
+        rows = weight.flatten(0, 1).index_select(0, (indices + (starts + 1) * weight.shape[1]).flatten())
+        rows = rows.unflatten(0, indices.shape)
+        result = self.bias + (rows.sum(2) if indices.shape[2] > 1 else rows.squeeze(2))
         return result.baddbmm(x, weight[:, : x.shape[-1]]) if x.shape[-1] else result
 
 
@@ -161,7 +162,7 @@ class Mlp(nn.Module):
         if inputs.images:
             features = [branch(image) for branch, image in zip(self.branches, inputs.images, strict=True)]
             x = torch.cat([*features, x], -1) if x.shape[-1] or len(features) > 1 else features[0]
-        return self.first(x, None if inputs.indices is None else inputs.indices + self.first.weight.shape[1])
+        return self.first(x, inputs.indices)
 
     def _activate(self, x: Tensor) -> Tensor:
         return (x if self.is_plain else functional.rms_norm(x, x.shape[-1:], eps=RMS_EPSILON)).relu()

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from qtorch.agents.dqn.layers import Mlp
 from qtorch.agents.dqn.loss import compute_td_target, get_built_in_loss
-from qtorch.agents.dqn.networks import QNetwork, average_quantiles, create_network, expand_quantiles
+from qtorch.agents.dqn.networks import (
+    QNetwork,
+    average_quantiles,
+    create_network,
+    expand_quantiles,
+    gather_states,
+)
 from qtorch.agents.dqn.optimizer import Optimizer
 from qtorch.agents.dqn.popart import PopArt, invert_scale
 from qtorch.agents.dqn.user_module import UserModules
@@ -30,15 +36,18 @@ class _OnlineFunction(NamedTuple):
     network: QNetwork
     observation: Tensor
     values: Tensor
+    table: Tensor | None  # the values of all states, if there are fewer than samples
 
     @property
     def value_scale(self) -> Tensor:
         return self.network.value_scale
 
     def _get_values(self, observation: Tensor) -> Tensor:
-        if observation is not self.observation:
+        if observation is self.observation:
+            return self.values if torch.is_grad_enabled() else self.values.detach()
+        if self.table is None:
             return self.network.compute_values(observation)
-        return self.values if torch.is_grad_enabled() else self.values.detach()
+        return gather_states(self.table, observation)
 
     def __call__(self, observation: Tensor) -> Tensor:
         return average_quantiles(self._get_values(observation))
@@ -75,6 +84,7 @@ class DqnLearner:
         self.target.fuse(setup.backend)
         if online.fused and self.parameters.shape[1] < _MIN_THREADED_PARAMETERS:
             torch.set_num_threads(1)  # until the run ends: the fused op has its own, which change no result
+        self._states = online.list_states(settings.batch_size)
         self._optimizer = Optimizer(self.parameters, setup)
         # Autograd accumulates straight into the optimizer's gradient, except where its part is strided.
         self._strided_gradients = []
@@ -123,8 +133,12 @@ class DqnLearner:
     def _take_step(self, batch: TransitionBatch, alpha: Tensor) -> Tensor:
         """Return the batch's Q-values."""
         with torch.enable_grad():
-            values = self._compute_training_values(batch.observation, alpha)
-            online = _OnlineFunction(self.online, batch.observation, values)
+            table = None if self._states is None else self._compute_training_values(self._states, alpha)
+            if table is None:
+                values = self._compute_training_values(batch.observation, alpha)
+            else:
+                values = gather_states(table, batch.observation)
+            online = _OnlineFunction(self.online, batch.observation, values, table)
             losses = self._compute_losses(batch, online)
             weight = self._loss_weight if batch.weight is None else self._loss_weight * batch.weight
             (weight * losses).sum().backward()

@@ -72,12 +72,8 @@ class QNetwork(nn.Module):
     def compute_values(self, observation: Tensor, is_trained: bool = False) -> Tensor:
         """Return [L, B, A], or [L, B, A, K] with quantiles. is_trained marks the pass of an update."""
         batch_size, fused = 0 if torch.compiler.is_exporting() else observation.shape[1], self.fused
-        if 0 < self._state_count < batch_size:
-            # It is cheaper to evaluate each state once than each sample.
-            states = torch.arange(self._state_count, device=observation.device).expand(len(observation), -1)
-            values = self.compute_values(states, is_trained)
-            index = observation.reshape(*observation.shape, *[1] * (values.dim() - 2))
-            return values.gather(1, index.expand(-1, -1, *values.shape[2:]))
+        if (states := self.list_states(batch_size)) is not None:
+            return gather_states(self.compute_values(states), observation)
         if fused and 0 < batch_size <= MAX_FUSED_BATCH_SIZE and is_trained == torch.is_grad_enabled():
             if fused.limits is None:
                 observation = fused.mlp.apply_first_layer(self.preprocessor(observation))
@@ -85,6 +81,14 @@ class QNetwork(nn.Module):
         outputs = self.body(self.preprocessor(observation))
         shape = (-1, 1, 1) if outputs.dim() == 3 else (-1, 1, 1, 1)
         return torch.addcmul(self.value_offset.view(shape), self.value_scale.view(shape), outputs)
+
+    def list_states(self, batch_size: int) -> Tensor | None:
+        """Return all states, [L, S], if it is cheaper to evaluate each of them once than each sample."""
+        if not 0 < self._state_count < batch_size:
+            return None
+        return torch.arange(self._state_count, device=self.value_scale.device).expand(
+            len(self.value_scale), -1
+        )
 
     def fuse(self, backend: Backend) -> None:
         """Put the fused op under a dueling MLP on the fused backend, after `flatten_parameters`."""
@@ -123,6 +127,12 @@ class QNetwork(nn.Module):
         statistics = {"input_mean": self.preprocessor.mean, "input_scale": self.preprocessor.scale}
         statistics |= {"value_offset": self.value_offset, "value_scale": self.value_scale}
         return self._weights | statistics
+
+
+def gather_states(values: Tensor, states: Tensor) -> Tensor:
+    """From [L, S, ...] and [L, B] to [L, B, ...]."""
+    index = states.reshape(*states.shape, *[1] * (values.dim() - 2))
+    return values.gather(1, index.expand(-1, -1, *values.shape[2:]))
 
 
 def average_quantiles(values: Tensor) -> Tensor:
