@@ -34,7 +34,7 @@ def test_mixed_columns_are_standardized_binary_or_one_hot():
 
 def test_zeros_that_replace_an_invalid_observation_give_a_valid_index():
     preprocessor = make_preprocessor(spaces.Tuple([spaces.Box(-1, 1, (1,)), spaces.Discrete(99, start=100)]))
-    assert -100 <= preprocessor(torch.zeros(1, 1, 2)).indices.item() < 0
+    assert -99 <= preprocessor(torch.zeros(1, 1, 2)).indices.item() < 0
 
 
 def test_pixels_of_a_channel_share_their_statistics():

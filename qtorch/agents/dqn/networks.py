@@ -73,7 +73,7 @@ class QNetwork(nn.Module):
         """Return [L, B, A], or [L, B, A, K] with quantiles. is_trained marks the pass of an update."""
         batch_size, fused = 0 if torch.compiler.is_exporting() else observation.shape[1], self.fused
         if (states := self.list_states(batch_size)) is not None:
-            return gather_states(self.compute_values(states), observation)
+            return gather_states(self.compute_values(states, is_trained), observation)
         if fused and 0 < batch_size <= MAX_FUSED_BATCH_SIZE and is_trained == torch.is_grad_enabled():
             if fused.limits is None:
                 observation = fused.mlp.apply_first_layer(self.preprocessor(observation))
@@ -86,9 +86,8 @@ class QNetwork(nn.Module):
         """Return all states, [L, S], if it is cheaper to evaluate each of them once than each sample."""
         if not 0 < self._state_count < batch_size:
             return None
-        return torch.arange(self._state_count, device=self.value_scale.device).expand(
-            len(self.value_scale), -1
-        )
+        scale = self.value_scale
+        return torch.arange(self._state_count, device=scale.device).expand(len(scale), -1)
 
     def fuse(self, backend: Backend) -> None:
         """Put the fused op under a dueling MLP on the fused backend, after `flatten_parameters`."""

@@ -89,7 +89,8 @@ class Preprocessor(nn.Module):
         dense, one_hot = np.flatnonzero(~is_one_hot), np.flatnonzero(is_one_hot)
         *starts, self.width = accumulate(levels[one_hot].tolist(), initial=len(dense))
         self.column_count, self.is_finite = len(levels), observations.finite
-        self._looks_up = is_built_in and self.width - len(dense) > _MAX_DENSE_LEVELS * len(one_hot)
+        self._one_hot_width = self.width - len(dense)
+        self._looks_up = is_built_in and self._one_hot_width > _MAX_DENSE_LEVELS * len(one_hot)
         self._images = [image._replace(start=int(np.searchsorted(dense, image.start))) for image in images]
         self._branch_images = self._images if is_built_in else []
 
@@ -121,25 +122,24 @@ class Preprocessor(nn.Module):
     def forward(self, observation: Tensor) -> Inputs:
         """observation: [L, B] or [L, B, D]."""
         buffers: dict = self._buffers  # a lookup through nn.Module takes as long as a small op
+        if self._looks_up and self.is_finite and self.column_count == 1:  # the state index is the row
+            return Inputs((), buffers["mean"], observation.unsqueeze(-1) - self.width)
         dense, indices = self._decode(observation), None
         if len(buffers["one_hot_columns"]):
             indices = dense.index_select(-1, buffers["one_hot_columns"]).long() + buffers["index_offsets"]
-            indices = indices.clamp(-self.width, -1)  # an invalid observation is replaced by zeros
+            indices = indices.clamp(-self._one_hot_width, -1)  # an invalid observation is replaced by zeros
             dense = dense.index_select(-1, buffers["dense_columns"])
         dense = dense.float()
         if buffers["mean"].shape[-1]:
             limit = _MAX_STANDARD_SCORE if self._is_uniform else buffers["limits"]
             dense = standardize(dense, buffers["mean"], buffers["scale"], limit)
-        if indices is not None and not self._looks_up:
-            groups = dense.new_zeros(*dense.shape[:2], self.width - dense.shape[-1])
-            groups = groups.scatter(-1, indices.clamp(min=-groups.shape[-1]) + groups.shape[-1], 1.0)
-        else:
-            groups = None
         images = [dense.narrow(-1, image.start, len(image.columns)) for image in self._branch_images]
         if images:
             dense = dense.index_select(-1, buffers["other_columns"])
-        if groups is None:
+        if indices is None or self._looks_up:
             return Inputs(images, dense, indices)
+        groups = dense.new_zeros(*dense.shape[:2], self._one_hot_width)
+        groups = groups.scatter(-1, indices + self._one_hot_width, 1.0)
         return Inputs(images, torch.cat([dense, groups], -1), None)
 
     def create_sums(self) -> Tensor:
