@@ -1,6 +1,6 @@
 """The figures of docs/data.md and docs/export.md.
 
-python benchmarks/offline.py inventory|toy|cartpole|scale|export [options]; see --help.
+python benchmarks/offline.py verdicts|inventory|toy|cartpole|scale|export [options]; see --help.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from deep_problems import Inventory
 from finite_problems import create_inventory
+from log_problems import NULL_LOGS, SIMULATORS, measure_return
 from measure import format_median, measure_process, measure_training, print_header, print_row
 
 import qtorch
@@ -45,13 +47,58 @@ def record_log(env: gymnasium.Env, row_count: int, seed: int, policy=None, epsil
     return dict(zip(COLUMNS, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
-def is_covered(result: dict, value: float) -> bool:
-    low, high = result["estimated_interval"]
+def is_covered(result: dict, value: float, key: str = "estimated_interval") -> bool:
+    low, high = result[key]
     return low - 1e-9 * abs(value) <= value <= high + 1e-9 * abs(value)
 
 
+def run_d3rlpy(options: argparse.Namespace, name: str, log: dict, seed: int) -> str:
+    if not options.d3rlpy:
+        return "not run"
+    with tempfile.TemporaryDirectory() as directory:
+        np.savez(Path(directory, "log.npz"), **log)
+        script = Path(__file__).resolve().parent / "peers" / "d3rlpy_cql.py"
+        output = measure_process([options.d3rlpy, script, name, "log.npz", seed], directory)["output"]
+    return "{return:.4g} in {seconds:.0f} s".format(**json.loads(output.splitlines()[-1]))
+
+
+def select_actions(policy, states: np.ndarray) -> np.ndarray:
+    return policy.batch_q_values(torch.from_numpy(states)).argmax(1).numpy()
+
+
+def measure_verdicts(options: argparse.Namespace) -> None:
+    """d3rlpy runs on the first log of each simulator."""
+    print_header("log", "better", "worse", "covered", "width", "behavior", "return", "CPU seconds", "d3rlpy")
+    seeds, generators = options.seeds or range(100, 120), NULL_LOGS | SIMULATORS
+    for name in options.logs or generators:
+        results, returns, seconds = [], [], []
+        logs = [generators[name](np.random.default_rng(seed)) for seed in seeds]
+        for log in logs:
+            start_time = time.process_time()
+            run = qtorch.train(data=log, save=False, **options.settings)
+            seconds.append(time.process_time() - start_time)
+            results.append(run.result)
+            returns.append(
+                measure_return(name, partial(select_actions, run.policy())) if name in SIMULATORS else 0
+            )
+        behavior = measure_return(name) if name in SIMULATORS else 0
+        pairs = zip(results, returns, strict=True)
+        print_row(
+            name,
+            *(sum(result["verdict"] == each for result in results) for each in ("better", "worse")),
+            f"{sum(is_covered(x, y - behavior, 'improvement_interval') for x, y in pairs)} of {len(logs)}",
+            format_median([np.ptp(result["improvement_interval"]) for result in results], ".2g"),
+            f"{behavior:.4g}",
+            format_median(returns, ".4g"),
+            format_median(seconds, ".1f"),
+            run_d3rlpy(options, name, logs[0], seeds[0]) if name in SIMULATORS else "",
+        )
+
+
 def measure_inventory(options: argparse.Namespace) -> None:
-    print_header("columns", "return", "at least 370", "estimate", "interval width", "covered", "seconds")
+    print_header(
+        "columns", "return", "at least 370", "estimate", "interval width", "covered", "better", "seconds"
+    )
     logs = [record_log(Inventory(1.0), 20_000, seed) for seed in options.seeds or range(100, 120)]
     for columns in (COLUMNS[:5], (*COLUMNS[:3], *COLUMNS[4:])):
         runs = [
@@ -66,6 +113,7 @@ def measure_inventory(options: argparse.Namespace) -> None:
             format_median([result["estimated_value"] for result in results], ".0f"),
             format_median([np.ptp(result["estimated_interval"]) for result in results], ".0f"),
             f"{sum(map(is_covered, results, values))} of {len(logs)}",
+            sum(result["verdict"] == "better" for result in results),
             format_median([result["train_seconds"] for result in results], ".2f"),
         )
 
@@ -96,30 +144,20 @@ def balance_pole(state: np.ndarray) -> int:
 
 
 def measure_cartpole(options: argparse.Namespace) -> None:
-    """The estimate is of the discounted return with no time limit, which 1,000 steps approximate."""
-    print_header(
-        "seed", "behavior", "policy", "estimate", "true", "behavior's estimate", "true", "seconds", "d3rlpy"
-    )
+    print_header("seed", "behavior", "its estimate", "policy", "its estimate", "verdict", "seconds", "d3rlpy")
     for seed in options.seeds or range(100, 105):
-        log = record_log(gymnasium.make("CartPole-v1"), 50_000, seed, balance_pole, 0.3)
-        run = qtorch.train(data=log, seed=seed, save=False, **options.settings)
-        result, env = run.result, gymnasium.make("CartPole-v1", 1000)
-        logs = (log, record_log(env, 20_000, seed + 1000, run.policy(), 0.0))
-        behavior, policy = (np.bincount(each["episode"])[:-1] for each in logs)
-        peer = "not run"
-        if options.d3rlpy:
-            with tempfile.TemporaryDirectory() as directory:
-                np.savez(Path(directory, "log.npz"), **log)
-                script = Path(__file__).resolve().parent / "peers" / "d3rlpy_cql.py"
-                output = measure_process([options.d3rlpy, script, "log.npz", seed], directory)["output"]
-                peer = "{return:.0f} in {seconds:.0f} s".format(**json.loads(output.splitlines()[-1]))
-        estimates = [
-            ("{:.1f} ({:.1f} to {:.1f})".format(result[f"{key}_value"], *result[f"{key}_interval"]),
-             f"{np.mean(100 * (1 - 0.99**lengths)):.1f}")
-            for key, lengths in (("estimated", policy), ("behavior", behavior))
-        ]  # fmt: skip
-        returns = f"{behavior.mean():.0f}", f"{policy.clip(max=500).mean():.0f}"
-        print_row(seed, *returns, *estimates[0], *estimates[1], f"{result['train_seconds']:.0f}", peer)
+        env = gymnasium.make("CartPole-v1")
+        log = record_log(env, 50_000, seed, balance_pole, 0.3)
+        result = qtorch.train(
+            data=log, env="CartPole-v1", final_episodes=20, seed=seed, save=False, **options.settings
+        ).result
+        behavior, policy = (
+            "{:.0f} ({:.0f} to {:.0f})".format(result[f"{key}_value"], *result[f"{key}_interval"])
+            for key in ("behavior", "estimated")
+        )
+        returns = f"{result['logged_return']:.0f}", behavior, f"{result['greedy_return']:.0f}", policy
+        peer = run_d3rlpy(options, "CartPole-v1", log, seed)
+        print_row(seed, *returns, result["verdict"], f"{result['train_seconds']:.0f}", peer)
 
 
 def write_large_log(path: Path, row_count: int, spread: int, prefix: str) -> None:
@@ -246,6 +284,7 @@ def measure_export(options: argparse.Namespace) -> None:
 
 def main() -> None:
     benchmarks = {
+        "verdicts": measure_verdicts,
         "inventory": measure_inventory,
         "toy": measure_toy_text,
         "cartpole": measure_cartpole,
@@ -254,11 +293,12 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=benchmarks)
+    parser.add_argument("--logs", nargs="+", choices=NULL_LOGS | SIMULATORS, help="for verdicts")
     parser.add_argument("--seeds", type=int, nargs="+", help="of the logs")
     parser.add_argument(
         "--settings", type=json.loads, default={}, help='for train, such as {"agent": "table"}'
     )
-    parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy, for cartpole")
+    parser.add_argument("--d3rlpy", metavar="PYTHON", help="an interpreter that has d3rlpy")
     parser.add_argument(
         "--onnxruntime", metavar="PYTHON", help="an interpreter that has onnxruntime, for export"
     )

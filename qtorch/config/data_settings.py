@@ -46,5 +46,5 @@ class DataSettings:
         "ROLE=NAME[,...]", "the log's column names, such as state=x+y,action=order; repeatable", "--columns",
         requires="log")
     pessimism: float | None = declare_setting(None, make_number_parser(0, 1000), "logged data", "X",
-        "scales the penalty on rarely logged actions (default 1; 0 disables it)", requires="data")
+        "scales the penalty on rare actions (default 1, or selected on held-out rows)", requires="data")
 # fmt: on

@@ -1,4 +1,4 @@
-"""A finite log, and the counted model of any subset of its rows."""
+"""The counted model of a log with finite or binned states."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ class Counts(NamedTuple):
     """P logged pairs and their E outcomes. The tables have S + 1 rows: the last is for unknown successors."""
 
     table: np.ndarray  # each pair's transitions, [S + 1, A]
+    logged_pairs: np.ndarray  # the same, and the rows that have no successor
     pairs: np.ndarray  # flat indices into `table`, [P]
     outcome_pairs: np.ndarray  # indices into `pairs`, [E]
     outcome_counts: np.ndarray  # [E]
@@ -28,6 +29,10 @@ class Counts(NamedTuple):
     @property
     def pair_counts(self) -> np.ndarray:
         return self.table.ravel()[self.pairs]
+
+    def find_unknown_successors(self) -> np.ndarray:
+        """Return which outcomes lead to a state with no transitions, [E]."""
+        return ~self.terminated & ~self.table.any(1)[self.next_states]
 
     def estimate_dynamics(self) -> Dynamics:
         row_count = len(self.table)
@@ -64,76 +69,41 @@ class Counts(NamedTuple):
         )
 
 
-class OutcomeSums(NamedTuple):
-    """Some rows' statistics for each of a log's E outcomes. A deviation is from the outcome's mean reward."""
-
-    counts: np.ndarray
-    deviations: np.ndarray
-    square_deviations: np.ndarray
-
-
-class FiniteLog:
-    """A dataset whose states are indices: its own, or those of their bins."""
-
-    def __init__(self, dataset: Dataset, indexer: StateIndexer | Discretizer) -> None:
-        self.dataset, self.state_count, self.action_count = dataset, indexer.state_count, dataset.actions.size
-        self.states, next_states = (
-            compute_states(indexer, torch.from_numpy(each)).numpy()
-            for each in (dataset.observation, dataset.next_observation)
-        )
-        keys = self.states.astype(np.int64) * self.action_count + dataset.action
-        self.logged_pairs = self._tabulate_pairs(keys)  # with the rows that have no successor
-        keys *= self.state_count + 2  # those of a CountedModel with S + 1 states
-        keys += np.where(dataset.terminated, self.state_count + 1, next_states)
-        self._rows = slice(None) if dataset.is_transition.all() else dataset.is_transition
-        self._keys, self._outcomes = factorize(keys[self._rows])
-        del keys
-        rewards, counts = dataset.reward[self._rows], np.bincount(self._outcomes).astype(np.int32)
-        self._mean_rewards = np.bincount(self._outcomes, rewards) / counts
-        square_deviations = np.bincount(self._outcomes, (rewards - self._mean_rewards[self._outcomes]) ** 2)
-        self._totals = OutcomeSums(counts, np.zeros(len(counts)), square_deviations)
-        self.counts = self._create_counts(self._keys, counts, self._mean_rewards, square_deviations)
-
-    def _tabulate_pairs(self, pairs: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
-        """Return [S + 1, A]."""
-        cell_count = (self.state_count + 1) * self.action_count
-        return np.bincount(pairs, counts, cell_count).astype(np.int64).reshape(-1, self.action_count)
-
-    def _create_counts(
-        self, keys: np.ndarray, counts: np.ndarray, mean_rewards: np.ndarray, square_sums: np.ndarray
-    ) -> Counts:
-        pairs = keys // (self.state_count + 2)
-        next_states = (keys - pairs * (self.state_count + 2)).astype(np.int32)
-        table = self._tabulate_pairs(pairs, counts)
-        return Counts(
-            table, np.flatnonzero(table), ((table > 0).cumsum() - 1)[pairs], counts,
-            np.minimum(next_states, self.state_count), next_states > self.state_count, mean_rewards,
-            square_sums,
-        )  # fmt: skip
-
-    def sum_rows(self, rows: np.ndarray) -> OutcomeSums:
-        """rows: a mask, [N]."""
-        outcomes, size = self._outcomes[rows[self._rows]], len(self._keys)
-        deviations = self.dataset.reward[rows & self.dataset.is_transition] - self._mean_rewards[outcomes]
-        counts = np.bincount(outcomes, minlength=size).astype(np.int32)
-        return OutcomeSums(counts, *(np.bincount(outcomes, x, size) for x in (deviations, deviations**2)))
-
-    def select_counts(
-        self, sums: OutcomeSums, inside: np.ndarray | bool, outside: np.ndarray | bool
-    ) -> Counts:
-        """Count the rows of `sums` for the pairs in `inside`, [P], and the other rows for `outside`."""
-        uses_inside, uses_outside = (
-            np.broadcast_to(mask, len(self.counts.pairs))[self.counts.outcome_pairs]
-            for mask in (inside, outside)
-        )
-        sign = uses_inside.astype(np.int8) - uses_outside
-        used = np.flatnonzero(uses_outside * self._totals.counts + sign * sums.counts)
-        uses_outside, sign = uses_outside[used], sign[used]
-        counts, deviations, squares = (
-            uses_outside * total[used] + sign * part[used]
-            for total, part in zip(self._totals, sums, strict=True)
-        )
-        squares = (squares - deviations**2 / counts).clip(min=0) * (counts > 1)
-        return self._create_counts(
-            self._keys[used], counts, self._mean_rewards[used] + deviations / counts, squares
-        )
+def count_transitions(
+    dataset: Dataset, indexer: StateIndexer | Discretizer, rows: np.ndarray | slice
+) -> Counts:
+    """Count the `rows` of the log, by the indices of their states or of their bins."""
+    state_count, action_count, is_transition = (
+        indexer.state_count,
+        dataset.actions.size,
+        dataset.is_transition[rows],
+    )
+    states, next_states = (
+        compute_states(indexer, torch.from_numpy(each[rows])).numpy()
+        for each in (dataset.observation, dataset.next_observation)
+    )
+    keys, cell_count = (
+        states.astype(np.int64) * action_count + dataset.action[rows],
+        (state_count + 1) * action_count,
+    )
+    logged_pairs = np.bincount(keys, minlength=cell_count).reshape(-1, action_count)
+    keys *= state_count + 2  # those of a CountedModel with S + 1 states
+    keys += np.where(dataset.terminated[rows], state_count + 1, next_states)
+    del states, next_states
+    keys, outcomes = factorize(keys[is_transition])
+    rewards, counts = dataset.reward[rows][is_transition], np.bincount(outcomes).astype(np.int32)
+    mean_rewards = np.bincount(outcomes, rewards) / counts
+    square_sums = np.bincount(outcomes, (rewards - mean_rewards[outcomes]) ** 2)
+    pairs, successors = np.divmod(keys, state_count + 2)
+    table = np.bincount(pairs, counts, cell_count).astype(np.int64).reshape(-1, action_count)
+    return Counts(
+        table=table,
+        logged_pairs=logged_pairs,
+        pairs=np.flatnonzero(table),
+        outcome_pairs=((table > 0).cumsum() - 1)[pairs],
+        outcome_counts=counts,
+        next_states=successors.clip(max=state_count).astype(np.int32),
+        terminated=successors > state_count,
+        mean_rewards=mean_rewards,
+        reward_square_sums=square_sums,
+    )

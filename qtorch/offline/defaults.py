@@ -43,11 +43,16 @@ def get_log_defaults(overrides: Overrides, dataset: Dataset, agent_defaults: Ove
     space, horizon = dataset.observations, compute_effective_horizon(overrides.get("gamma", Settings.gamma))
     values = dict(agent_defaults) | {"pessimism": 1.0}
     if overrides["agent"] == "mlp":
-        return values | {
-            "steps": 5000,
-            "alpha": 0.0015 if values["hidden"] and not values.get("channels") else 0.001,
-            "batch_size": max(values["batch_size"], 64 if values.get("channels") else 256),
-        }
+        is_perceptron = values["hidden"] and not values.get("channels")
+        if space.finite:
+            return values | {"steps": 5000, "alpha": 0.0015, "batch_size": max(values["batch_size"], 256)}
+        # More updates than the values and the rows need would only fit the rewards' noise.
+        horizon = min(horizon, len(dataset.action) / max(1, dataset.terminated.sum()))
+        step_count = 100 * round(min(8 + 0.12 * horizon + len(dataset.action) / 10_000, 100))
+        values |= (
+            {"hidden": (64, 64), "alpha": 0.003, "batch_size": 128} if is_perceptron else {"alpha": 0.001}
+        )
+        return values | {"steps": step_count, "pessimism": None}
     if not space.finite:
         bin_count = len(dataset.action) / _ROWS_PER_BINNED_PAIR / dataset.actions.size
         values["bins"] = (min(40, max(2, round(bin_count ** (1 / space.levels.count(0))))),)

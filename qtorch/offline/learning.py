@@ -1,6 +1,7 @@
-"""One offline training: the policy, its coverage and its estimated value."""
+"""One offline training: the policy, its coverage and its comparison with the logged behavior."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,22 +11,22 @@ from torch import Tensor
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.agents.tabular.q_table import create_indexer
-from qtorch.config.schema import Settings
-from qtorch.errors import TrainingError
 from qtorch.inference.policy import create_inference_setup, tabulate_q_function
-from qtorch.kernels.exploration import select_greedy_action
+from qtorch.kernels.discretizer import compute_states
 from qtorch.logs.dataset import Dataset
-from qtorch.offline import fitted_evaluation
-from qtorch.offline.counts import Counts, FiniteLog
-from qtorch.offline.estimates import MIN_TRANSITION_COUNT, Estimate, assign_groups
-from qtorch.offline.fitting import fit_network, fit_table, list_model_transitions, select_transitions
-from qtorch.offline.model_evaluation import estimate_on_model
-from qtorch.offline.pessimism import COARSE_TOLERANCE, FINE_TOLERANCE, find_rare_pairs, solve_pessimistically
+from qtorch.offline import fitting, pessimism
+from qtorch.offline.comparison import CrossFit, Learners
+from qtorch.offline.counts import count_transitions
+from qtorch.offline.episodes import create_objective, truncate_at_time_limit
 from qtorch.offline.result import create_log_result, list_offline_scalars
+from qtorch.offline.sampling import MIN_EPISODE_COUNT, draw_sample
 from qtorch.types import Curves, StateDict
 
-_HELD_OUT_PERIOD = 5  # on continuous states, one episode in this many is held out
-_MAX_HELD_OUT_ROWS = 20_000
+_IMITATION_LEVEL = 30.0  # with this much pessimism, a network's softmax imitates the behavior
+_DEFAULT_LEVELS = (0.3, 0.01)
+_MIN_TRANSITION_COUNT = 50  # for any estimate
+_MAX_FINITE_SAMPLE_SIZE, _MAX_CONTINUOUS_SAMPLE_SIZE = 1_000_000, 100_000  # rows, for the estimates
+type RowSets = Sequence[np.ndarray | slice]
 
 
 class LogOutcome(NamedTuple):
@@ -36,102 +37,100 @@ class LogOutcome(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    weights: StateDict
+    learners: Learners
+    weights: StateDict  # each [L, ...]
     masks: Tensor | None
     coverage: dict[str, Any]
-    estimate: Estimate | None
 
 
-class _UpdateLog:
-    """Reports the progress of all fits, and keeps the TD errors of the first, which gives the policy."""
+def _fit_finite(
+    dataset: Dataset, factory: AgentFactory, loop: fitting.UpdateLoop, rows: np.ndarray | slice
+) -> _Fit:
+    settings, indexer = (
+        factory.settings,
+        create_indexer(create_inference_setup(factory, 1, torch.device("cpu"))),
+    )
+    counts = count_transitions(dataset, indexer, rows)
+    model = pessimism.solve_pessimistically(counts, settings, is_final=isinstance(rows, slice))
+    masks = torch.from_numpy(model.masks[:-1])
+    if settings.agent == "mlp":
+        network = fitting.fit_network(factory, fitting.list_model_transitions(model, settings.gamma), loop)
+        q = tabulate_q_function(network, torch.arange(len(masks), device=settings.device), 1)[0].cpu()
+    else:
+        q = fitting.fit_table(factory, model, loop) if settings.agent == "table" else model.q[:-1].float()
+        q[torch.from_numpy(~counts.table[:-1].any(1))] = model.unknown_value
+    q, state_count = demote_untried_actions(q, masks)[None], int(counts.logged_pairs.any(1).sum())
+    coverage = {
+        "states": state_count,
+        "coverage": len(counts.pairs) / (state_count * dataset.actions.size),
+        "logged_pairs": len(counts.pairs),
+        "rare_pairs": int(pessimism.find_rare_pairs(counts.table, settings.pessimism or 0).sum()),
+        "unknown_successors": int(counts.outcome_counts[counts.find_unknown_successors()].sum()),
+    }
+    return _Fit(
+        lambda observations: q[:, compute_states(indexer, observations)],
+        network.get_weights() if settings.agent == "mlp" else {"q": q},
+        masks if dataset.observations.finite else None,
+        coverage,
+    )
 
-    def __init__(
-        self, settings: Settings, total_count: int, on_progress: Callable[[int, float], None]
-    ) -> None:
-        self._step_count, self._total_count = settings.steps or 0, total_count
-        self._interval, self._on_progress = max(1, self._step_count // settings.logs), on_progress
-        self._count = 0
-        self.curves: Curves = {}
 
-    def __call__(self, td_errors: Tensor) -> None:
-        self._count += 1
-        if self._count % self._interval == 0 or self._count == self._step_count:
-            self._on_progress(self._count, min(1.0, self._count / self._total_count))
-            if self._count <= self._step_count:
-                if not (error := float(td_errors.abs().mean())) < np.inf:
-                    raise TrainingError(f"the values diverged at update {self._count:,}; lower --alpha")
-                self.curves.setdefault("learning/td_error", []).append((self._count, error, 0.0))
+def _fit_continuous(
+    dataset: Dataset, factory: AgentFactory, loop: fitting.UpdateLoop, row_sets: RowSets, levels: list[float]
+) -> list[_Fit]:
+    """Train a learner for each set of rows and each level of pessimism, all at once."""
+    transitions = fitting.select_transitions(dataset, row_sets, len(levels))
+    network = fitting.fit_network(factory, transitions, loop, levels * len(row_sets))
+    indices, reward_unit = torch.arange(len(row_sets) * len(levels)), transitions.compute_reward_unit()
+
+    def compute_q_values(learners: Tensor, observations: Tensor) -> Tensor:
+        q = tabulate_q_function(network, observations.to(factory.settings.device), len(indices), learners)
+        return q.cpu() / reward_unit
+
+    return [
+        _Fit(
+            partial(compute_q_values, each), {k: x[each] for k, x in network.get_weights().items()}, None, {}
+        )
+        for each in indices.split(len(levels))
+    ]
 
 
 def learn_from_log(
     dataset: Dataset, factory: AgentFactory, on_progress: Callable[[int, float], None]
 ) -> LogOutcome:
     """`on_progress` receives the number of updates and the completed fraction."""
-    settings = factory.settings
-    step_count = settings.steps or 1
-    if dataset.observations.finite or settings.agent != "mlp":
-        updates = _UpdateLog(settings, 3 * step_count, on_progress)
-        fit = _learn_finite(dataset, factory, updates)
+    settings, objective = factory.settings, create_objective(dataset, factory.settings)
+    training_log, is_finite = truncate_at_time_limit(dataset, objective), dataset.observations.finite
+    sample_size = _MAX_FINITE_SAMPLE_SIZE if is_finite else _MAX_CONTINUOUS_SAMPLE_SIZE
+    sample = draw_sample(dataset, objective, sample_size, settings.seed)
+    cross_fit = CrossFit(dataset, objective, sample, settings.seed)
+    row_sets: RowSets = [*cross_fit.list_training_rows(), slice(None)]
+    if (
+        dataset.is_transition.sum() < _MIN_TRANSITION_COUNT
+        or sample.episodes.max() + 1 < MIN_EPISODE_COUNT
+        or not all(training_log.is_transition[rows].any() for rows in row_sets)
+    ):
+        row_sets = row_sets[-1:]
+
+    if is_finite or settings.agent != "mlp":
+        levels, loop = [settings.pessimism or 0.0], fitting.UpdateLoop(len(row_sets), on_progress)
+        fits = [_fit_finite(training_log, factory, loop, rows) for rows in row_sets]
     else:
-        updates = _UpdateLog(
-            settings, step_count + fitted_evaluation.count_updates(settings.gamma), on_progress
-        )
-        fit = _learn_continuous(dataset, factory, updates)
-    result = create_log_result(dataset, settings, fit.coverage, fit.estimate)
-    points = {tag: [(settings.steps or 0, value, 0.0)] for tag, value in list_offline_scalars(result).items()}
-    return LogOutcome(fit.weights, fit.masks, updates.curves | points, result)
+        levels = [
+            _IMITATION_LEVEL,
+            *(_DEFAULT_LEVELS if settings.pessimism is None else [settings.pessimism]),
+        ]
+        loop = fitting.UpdateLoop(1, on_progress)
+        fits = _fit_continuous(training_log, factory, loop, row_sets, levels)
+    best, comparison = min(1, len(levels) - 1), None
+    if len(fits) > 1:
+        candidates = range(len(levels)) if settings.pessimism is None else [best]
+        best, comparison = cross_fit.compare([fit.learners for fit in fits], candidates)
 
-
-def _learn_finite(dataset: Dataset, factory: AgentFactory, updates: _UpdateLog) -> _Fit:
-    settings = factory.settings
-    log = FiniteLog(dataset, create_indexer(create_inference_setup(factory, 1, torch.device("cpu"))))
-    logged_pairs = log.logged_pairs
-
-    def fit_policy(counts: Counts, tolerance: float) -> tuple[StateDict, Tensor, np.ndarray]:
-        """Return the weights, the masks and the greedy actions."""
-        model = solve_pessimistically(counts, logged_pairs, settings, tolerance)
-        masks = torch.from_numpy(model.masks[:-1])
-        if settings.agent == "mlp":
-            network = fit_network(factory, list_model_transitions(model, settings.gamma), updates)
-            weights, states = network.get_weights(), torch.arange(len(masks), device=settings.device)
-            q = tabulate_q_function(network, states, 1)[0].cpu()
-        else:
-            q = fit_table(factory, model, updates) if settings.agent == "table" else model.q[:-1].float()
-            q[torch.from_numpy(~counts.table[:-1].any(1))] = model.unknown_value
-            weights = {"q": demote_untried_actions(q, masks)[None]}  # bins have no masks
-        return weights, masks, select_greedy_action(q, masks).numpy()
-
-    weights, masks, actions = fit_policy(log.counts, FINE_TOLERANCE)
-    counts, estimate = log.counts, None
-    if counts.table.sum() >= MIN_TRANSITION_COUNT:
-        estimate = estimate_on_model(
-            log, settings, actions, lambda counts: fit_policy(counts, COARSE_TOLERANCE)[2]
-        )
-    state_count = int(logged_pairs.any(1).sum())
-    is_unknown = ~counts.terminated & ~counts.table.any(1)[counts.next_states]
-    coverage = {
-        "states": state_count,
-        "coverage": len(counts.pairs) / (state_count * log.action_count),
-        "logged_pairs": len(counts.pairs),
-        "rare_pairs": int(find_rare_pairs(counts.table, settings.pessimism or 0).sum()),
-        "unknown_successors": int(counts.outcome_counts[is_unknown].sum()),
-    }
-    return _Fit(weights, masks if dataset.observations.finite else None, coverage, estimate)
-
-
-def _learn_continuous(dataset: Dataset, factory: AgentFactory, updates: _UpdateLog) -> _Fit:
-    settings = factory.settings
-    groups = assign_groups(dataset, settings.seed)
-    period = max(_HELD_OUT_PERIOD, len(groups) // _MAX_HELD_OUT_ROWS)
-    is_held_out = dataset.is_transition & (groups % period == 0)
-    is_held_out &= is_held_out.cumsum() <= 2 * _MAX_HELD_OUT_ROWS  # a few very long episodes
-    if not MIN_TRANSITION_COUNT <= is_held_out.sum() < dataset.is_transition.sum():
-        is_held_out[:] = False
-    transitions = select_transitions(dataset, dataset.is_transition & ~is_held_out)
-    network = fit_network(factory, transitions, updates, settings.pessimism or 0)
-    estimate = None
-    if is_held_out.any():
-        rows = np.flatnonzero(is_held_out)
-        estimate = fitted_evaluation.estimate_by_fitting(factory, dataset, rows, groups, network, updates)
-    coverage = {"coverage": estimate.support} if estimate else {}
-    return _Fit(network.get_weights(), None, coverage, estimate)
+    result = create_log_result(dataset, settings, objective, sample, comparison) | fits[-1].coverage
+    result |= {"pessimism": levels[best]} if settings.pessimism is None else {}
+    curves = {tag: [(settings.steps or 0, value, 0.0)] for tag, value in list_offline_scalars(result).items()}
+    if loop.td_errors:
+        curves["learning/td_error"] = [(count, x[best - len(levels)], 0.0) for count, x in loop.td_errors]
+    weights = {name: tensor[best, None].clone() for name, tensor in fits[-1].weights.items()}
+    return LogOutcome(weights, fits[-1].masks, curves, result)

@@ -20,7 +20,7 @@ RARE_COUNT, RARE_RATIO = 5, 10
 _STANDARD_ERROR_COUNT = 1.5
 _UNDISCOUNTED_STEP_COST = 1e-6  # relative to the largest reward
 _SWEEPS_PER_CHECK = 6  # a multiple of the period of short cycles
-FINE_TOLERANCE, COARSE_TOLERANCE = 1e-7, 1e-4  # relative to each Q-value
+_FINE_TOLERANCE, _COARSE_TOLERANCE = 1e-7, 1e-4  # relative to each Q-value
 _MIN_FUSED_OUTCOME_COUNT = 2**16  # a smaller model is solved before the kernel would be compiled
 
 
@@ -83,21 +83,18 @@ def _iterate_to_convergence(
         previous_change = change
 
 
-def solve_pessimistically(
-    counts: Counts, logged_pairs: np.ndarray, settings: Settings, tolerance: float
-) -> PessimisticModel:
-    """logged_pairs, [S + 1, A], also counts the rows with no successor, for states with only those."""
+def solve_pessimistically(counts: Counts, settings: Settings, is_final: bool) -> PessimisticModel:
     pessimism, gamma, table = settings.pessimism or 0.0, settings.gamma, counts.table
     masks = (table > 0) & ~find_rare_pairs(table, pessimism)
     unknown_states = np.flatnonzero(~masks.any(1))
-    logged = logged_pairs[unknown_states]
+    logged = counts.logged_pairs[unknown_states]
     masks[unknown_states, np.where(logged.any(1), logged.argmax(1), table.sum(0).argmax())] = True
 
     rewards, mask_tensor = counts.average_outcomes(counts.mean_rewards), torch.from_numpy(masks)
     unknown_value = _compute_unknown_value(counts, rewards, masks, gamma)
     dynamics, q = counts.estimate_dynamics(), torch.zeros(masks.shape, dtype=torch.float64)
     q[unknown_states] = unknown_value
-    _iterate_to_convergence(dynamics, q, mask_tensor, rewards, settings, COARSE_TOLERANCE)
+    _iterate_to_convergence(dynamics, q, mask_tensor, rewards, settings, _COARSE_TOLERANCE)
 
     penalties = np.zeros_like(rewards)
     if pessimism:
@@ -111,8 +108,10 @@ def solve_pessimistically(
         errors.ravel()[counts.pairs] = np.sqrt(variances)
         errors -= np.take_along_axis(errors, table.argmax(1)[:, None], 1)
         margins = pessimism * _STANDARD_ERROR_COUNT * errors.ravel()[counts.pairs].clip(min=0)
-        penalties = values - means + margins
+        # A value is never raised: a bonus would be collected forever in a loop.
+        penalties = (values - means + margins).clip(min=0)
     if gamma == 1:  # otherwise a loop with no reward ties with progress
         penalties += _UNDISCOUNTED_STEP_COST * abs(rewards).max()
+    tolerance = _FINE_TOLERANCE if is_final else _COARSE_TOLERANCE
     _iterate_to_convergence(dynamics, q, mask_tensor, rewards - penalties, settings, tolerance)
     return PessimisticModel(counts, masks, penalties, unknown_value, q)
