@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
+from qtorch.kernels.backends.interface import StepRunner
 from qtorch.kernels.backends.selection import create_backend
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.primitives import (
@@ -115,14 +116,22 @@ class EpisodeRunner:
             length_sums=torch.zeros_like(buffers.action),
             success_counts=torch.zeros_like(buffers.action),
         )
-        self._fused_runner = None
         if kernels.q_function is not None and kernels.env is not None and backend.name == "fused":
-            self._fused_runner = backend.bind(_take_step, kernels, shape, kernels.learner_remaining)
+            self._runner: Any = backend.bind(_take_step, kernels, shape, kernels.learner_remaining)
+            self._steps_per_call = max(64, _MAX_LANE_STEPS_PER_CALL // buffers.action.numel())
             return
-        self._act: Callable[[], None] = partial(_act_eagerly, q_function, buffers)
+        act: Callable[[], None] = partial(_act_eagerly, q_function, buffers)
         if kernels.q_function is not None:
-            self._act = backend.bind(_act, kernels, shape).step
-        self._complete_step = backend.bind(_complete_step, kernels._replace(q_function=None), shape).step
+            act = backend.bind(_act, kernels, shape).step
+        complete_step = backend.bind(_complete_step, kernels._replace(q_function=None), shape).step
+        step_on_host = self.env.step_on_host  # a closure over `self` would be a reference cycle
+
+        def take_step(enabled: Any = None) -> None:
+            act()
+            step_on_host(enabled)
+            complete_step()
+
+        self._runner, self._steps_per_call = StepRunner(take_step), 8
 
     def reset(self, seed: int, wrapper_state: StateDict) -> None:
         self.env.reset(seed, wrapper_state)
@@ -141,51 +150,27 @@ class EpisodeRunner:
         for buffer in (kernels.current_returns, *sums):
             buffer.zero_()
         if kernels.env is None:
-            if not self._run_on_host(max_steps):
-                return None
-        else:
-            while kernels.learner_remaining.any():
-                self._run_on_device()
+            remaining, step_count = kernels.remaining.view(-1), 0
+            get_enabled: Any = remaining.numpy().tolist if remaining.is_cpu else remaining.tolist
+            while any(enabled := get_enabled()):
+                if step_count == max_steps:
+                    return None
+                self._runner.step(enabled)
+                step_count += 1
+        while kernels.learner_remaining.any():
+            self._runner.run(self._steps_per_call)
         return torch.stack([buffer.sum(1).cpu().double() for buffer in sums])
 
-    def _run_on_device(self) -> None:
-        if self._fused_runner is not None:
-            self._fused_runner.run(max(64, _MAX_LANE_STEPS_PER_CALL // self._kernels.remaining.numel()))
-            return
-        for _ in range(8):
-            self._act()
-            self._complete_step()
-
-    def _run_on_host(self, max_steps: int) -> bool:
-        remaining = self._kernels.remaining.view(-1)
-        get_enabled: Callable[[], list[int]] = (
-            remaining.numpy().tolist if remaining.is_cpu else remaining.tolist
-        )
-        step_count = 0
-        while any(enabled := get_enabled()):
-            if step_count == max_steps:
-                return False
-            self._act()
-            self.env.step_on_host(enabled)
-            self._complete_step()
-            step_count += 1
-        return True
-
+    @torch.no_grad()
     def record_episode(self, seed: int, wrapper_state: StateDict, max_steps: int) -> Tensor:
         """Return the observations of the first lane's next episode, [T + 1] or [T + 1, D]."""
         self.reset(seed, wrapper_state)
         buffers = self._kernels.buffers
         observations = [buffers.observation[0, 0].clone()]
-        with torch.no_grad():
-            for _ in range(max_steps):
-                self._kernels.learner_remaining.fill_(1)
-                if self._fused_runner is None:
-                    self._act()
-                    self.env.step_on_host()
-                    self._complete_step()
-                else:
-                    self._fused_runner.step()
-                observations.append(buffers.next_observation[0, 0].clone())
-                if buffers.done[0, 0]:
-                    break
+        for _ in range(max_steps):
+            self._kernels.learner_remaining.fill_(1)
+            self._runner.step()
+            observations.append(buffers.next_observation[0, 0].clone())
+            if buffers.done[0, 0]:
+                break
         return torch.stack(observations)

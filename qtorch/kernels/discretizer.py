@@ -39,10 +39,6 @@ class Discretizer(NamedTuple):
         position = (value - gather(self.low, axis)) * gather(self.scale, axis)
         return to_index(clamp(position, 0.0, gather(self.last_bin, axis))) * gather(self.stride, axis)
 
-    def get_centers(self, states: Tensor) -> Tensor:
-        """Return the observation at the center of each bin: [N] to [N, D]."""
-        return (states[:, None] // self.stride % (self.last_bin + 1).long() + 0.5) / self.scale + self.low
-
 
 def create_discretizer(
     bin_counts: Sequence[int], bounds: Sequence[Sequence[float]], device: torch.device | str = "cpu"

@@ -40,6 +40,6 @@ class NextState(NamedTuple):
     other_q: Row  # from the second estimate of a double table; otherwise the same as q
     mask: Row
     action: Value  # a′, the next action. Only a rule with `samples_next_action` may read it
-    exploration: Any  # the behavior policy; see ExplorationPolicy
+    exploration: Any  # the behavior policy; see BehaviorPolicy
     epsilon: Value
     uniform: Value  # a random number in [0, 1)

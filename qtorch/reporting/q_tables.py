@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.q_table import TabularQFunction, count_states, format_states, get_bins
+from qtorch.agents.tabular.q_table import TabularQFunction, compute_bin_centers, count_states, format_states
 from qtorch.config import limits
 from qtorch.config.schema import Settings
 from qtorch.inference.policy import Policy
-from qtorch.kernels.discretizer import create_discretizer
 from qtorch.kernels.targets import mask_values
 from qtorch.reporting.console import format_table
 from qtorch.reporting.history import find_unlearned_states
@@ -33,9 +32,7 @@ def write_q_table(env_spec: EnvSpec, settings: Settings, policy: Policy, directo
     if state_count * env_spec.actions.size > limits.TABLE_CELLS:
         return []
     states = torch.arange(state_count)
-    observations = (
-        states if space.finite else create_discretizer(*get_bins(space, settings)).get_centers(states)
-    )
+    observations = states if space.finite else compute_bin_centers(space, settings, states).float()
     values = mask_values(
         policy.batch_q_values(observations).float(), None if policy.masks is None else policy.masks[states]
     )

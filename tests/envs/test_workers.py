@@ -115,8 +115,10 @@ def test_unguarded_script_with_a_registered_id_trains_and_sweeps(scratch):
     assert len(set(read_worker_ids())) >= 4
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
-def test_signal_during_start_leaves_no_traceback_and_no_worker(signal_number):
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+@pytest.mark.parametrize("signal_name", ["SIGINT", "SIGKILL"])
+def test_signal_during_start_leaves_no_traceback_and_no_worker(signal_name):
+    signal_number = signal.Signals[signal_name]
     command = [*COMMAND, "train", "--env", "bandit.py:Bandit", "--env-arg", "fault=hang", "--workers"]
     options = {"env": CHILD_ENV, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen([*command, "--num-envs", "2"], **options) as process:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qtorch.config.schema import Settings
-from qtorch.kernels.backends import cuda, selection
+from qtorch.kernels.backends import eager, selection
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def captures(monkeypatch):
 
 
 def create_runner(device):
-    return cuda.CudaBackend(torch.device(device), False).capture(lambda: None, torch.Generator())
+    return eager.CudaBackend(torch.device(device), False).capture(lambda: None, torch.Generator())
 
 
 def test_each_device_captures_on_its_own_stream_with_no_collection(captures):
@@ -58,5 +58,5 @@ def test_a_runner_is_freed_without_the_cycle_collector():
 @pytest.mark.parametrize("has_triton", [False, True])
 def test_a_large_run_is_compiled_only_where_triton_exists(has_triton, monkeypatch):
     monkeypatch.setattr(selection, "has_triton", lambda: has_triton, raising=False)
-    monkeypatch.setattr(cuda, "CudaBackend", lambda device, compile: compile)
+    monkeypatch.setattr(selection, "CudaBackend", lambda device, compile: compile)
     assert selection.create_training_backend(Settings(device="cuda", steps=10**10), 1) is has_triton

@@ -118,14 +118,12 @@ def _validate(settings: Settings, env_spec: EnvSpec) -> None:
 
 def _validate_model(settings: Settings, env_spec: EnvSpec) -> None:
     _validate(settings, env_spec)
-    vector_step_count = -(
-        -(settings.steps or (settings.episodes or 0) * settings.horizon) // settings.num_envs
-    )
+    steps = settings.steps or (settings.episodes or 0) * settings.horizon
+    vector_step_count = -(-steps // settings.num_envs)
     if vector_step_count < settings.plan_every:
         raise UsageError(
-            f"each environment would take fewer steps ({vector_step_count}) "
-            "than --plan-every, so nothing would "
-            "be learned before the end; raise the budget, or lower --num-envs or --plan-every"
+            f"each environment would take fewer steps ({vector_step_count}) than --plan-every, so nothing "
+            "would be learned before the end; raise the budget, or lower --num-envs or --plan-every"
         )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.kernel_agent import BehaviorPolicy
+from qtorch.agents.tabular.exploration import BehaviorPolicy
 from qtorch.agents.tabular.q_table import Sample, require_learner_pairs
 from qtorch.config import limits
 from qtorch.errors import require_at_most, require_indices

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.q_table import QTable, Sample, create_table
+from qtorch.agents.tabular.q_table import QTable, Sample, TabularQFunction, create_table
 from qtorch.kernels.exploration import (
     compute_boltzmann_value,
     compute_epsilon_greedy_value,
@@ -13,36 +12,27 @@ from qtorch.kernels.exploration import (
     epsilon_greedy,
     sample_boltzmann_action,
 )
-from qtorch.kernels.primitives import Value, gather, load, maximum, sqrt, store, to_double, to_float, where
+from qtorch.kernels.primitives import (
+    Batch,
+    Value,
+    get_learner,
+    iterate_lanes,
+    load,
+    maximum,
+    sqrt,
+    store,
+    to_double,
+    to_float,
+    where,
+)
+from qtorch.kernels.random import advance_counter, create_counters, derive_seed, sample_uniform
 from qtorch.kernels.rows import Row, map_row
 from qtorch.kernels.targets import best_value
-from qtorch.kernels.updates import PendingUpdates
-from qtorch.types import Setup
+from qtorch.types import Rates, Setup, StateDict, StepBuffers
 
 NOVELTY_DISCOUNT = 0.99
 _EXPLOITING_EPSILON = 0.05
 _SWITCH_PROBABILITY = 2.0**-9  # per step, so that an episode that never ends still alternates
-
-
-class Choice(NamedTuple):
-    """Everything from which a behavior policy may select an action."""
-
-    lane: Value
-    learner: Value
-    state: Value
-    q: Row
-    mask: Row
-    epsilon: Value
-    uniform: Value
-
-
-class EpsilonGreedy(NamedTuple):
-    def select_action(self, choice: Choice) -> Value:
-        return epsilon_greedy(choice.q, choice.mask, choice.epsilon, choice.uniform)
-
-    def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
-        """Return the expectation of q under this policy, for Expected SARSA."""
-        return compute_epsilon_greedy_value(q, mask, epsilon)
 
 
 class Boltzmann(NamedTuple):
@@ -51,13 +41,6 @@ class Boltzmann(NamedTuple):
 
     def get_temperature(self, q: Row, mask: Row, epsilon: Value) -> Value:
         return self.temperature + self.spread_factor * epsilon * compute_value_spread(q, mask)
-
-    def select_action(self, choice: Choice) -> Value:
-        temperature = self.get_temperature(choice.q, choice.mask, choice.epsilon)
-        return sample_boltzmann_action(choice.q, choice.mask, temperature, choice.uniform)
-
-    def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
-        return compute_boltzmann_value(q, mask, self.get_temperature(q, mask, epsilon))
 
 
 def compute_novelty_bonus(visit_count: Value) -> Value:
@@ -69,24 +52,20 @@ def _select(if_true: Value, if_false: Value, condition: Value) -> Value:
     return where(condition, if_true, if_false)
 
 
-class CountExploration(NamedTuple):
-    """A fraction ε of the episodes is greedy in the novelty table U, and the rest are nearly greedy in Q.
+class Novelty(NamedTuple):
+    """Count-based exploration: a fraction ε of the episodes is greedy in U, and the rest nearly so in Q.
 
     U(s,a) = max(1/√(n(s,a) + 1), γ·E[max U(s′,·)]) leads toward the least visited pair within reach.
     It ignores rewards, so it neither biases Q nor depends on their unit.
     """
 
-    novelty: QTable
+    table: QTable  # U
     episode_uniforms: Tensor  # [L, N]: an episode is directed if its number is below ε
 
-    def select_action(self, choice: Choice) -> Value:
-        directed = load(self.episode_uniforms, choice.lane) < choice.epsilon
-        novelty = self.novelty.get_action_values(choice.learner, choice.state)
-        values = map_row(_select, novelty, choice.q, (directed,))
-        return epsilon_greedy(values, choice.mask, where(directed, 0.0, _EXPLOITING_EPSILON), choice.uniform)
-
-    def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
-        return compute_epsilon_greedy_value(q, mask, _EXPLOITING_EPSILON)
+    def compute_target(self, sample: Sample, visit_count: Value) -> Value:
+        next_u = best_value(self.table.get_action_values(sample.learner, sample.next_state), sample.next_mask)
+        bonus = compute_novelty_bonus(visit_count)
+        return maximum(where(sample.terminated, 0.0, NOVELTY_DISCOUNT * next_u), bonus)
 
     def finish_step(self, lane: Value, done: Value, uniform: Value) -> None:
         switch = uniform < _SWITCH_PROBABILITY
@@ -94,28 +73,68 @@ class CountExploration(NamedTuple):
         store(self.episode_uniforms, lane, where(done, uniform, unchanged))
 
 
-class NoveltyLearner(NamedTuple):
-    """TD learning of the table U, with a step size of 1: U must be current, not exact."""
+class BehaviorPolicy(NamedTuple):
+    """ε-greedy, unless it has one of the two optional parts."""
 
-    exploration: CountExploration
-    visit_counts: Tensor
-    updates: PendingUpdates
+    q_function: TabularQFunction
+    boltzmann: Boltzmann | None
+    novelty: Novelty | None
+    counters: Tensor  # [L, N]: the agent's random state
 
-    def compute_update(self, lane: Value, sample: Sample) -> None:
-        next_u = self.exploration.novelty.get_action_values(sample.learner, sample.next_state)
-        next_novelty = where(sample.terminated, 0.0, NOVELTY_DISCOUNT * best_value(next_u, sample.next_mask))
-        target = maximum(next_novelty, compute_novelty_bonus(gather(self.visit_counts, sample.pair)))
-        self.updates.set_target(lane, sample.pair, target, to_float(sample.alpha > 0.0))
+    def select_action(self, lane: Value, learner: Value, state: Value, mask: Row, epsilon: Value) -> Value:
+        q = self.q_function.table.get_action_values(learner, state)
+        uniform = sample_uniform(advance_counter(self.counters, lane), 0)
+        if self.boltzmann is not None:
+            return sample_boltzmann_action(q, mask, self.boltzmann.get_temperature(q, mask, epsilon), uniform)
+        if self.novelty is not None:
+            directed = load(self.novelty.episode_uniforms, lane) < epsilon
+            values = map_row(_select, self.novelty.table.get_action_values(learner, state), q, (directed,))
+            return epsilon_greedy(values, mask, where(directed, 0.0, _EXPLOITING_EPSILON), uniform)
+        return epsilon_greedy(q, mask, epsilon, uniform)
+
+    def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
+        """Return the expectation of q under this policy, for Expected SARSA."""
+        if self.boltzmann is not None:
+            return compute_boltzmann_value(q, mask, self.boltzmann.get_temperature(q, mask, epsilon))
+        return compute_epsilon_greedy_value(q, mask, epsilon if self.novelty is None else _EXPLOITING_EPSILON)
+
+    def act(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
+        for lane in iterate_lanes(batch):
+            learner, mask = get_learner(batch, lane), buffers.get_mask(lane)
+            state = self.q_function.indexer.get_state(load(buffers.observation, lane))
+            action = self.select_action(lane, learner, state, mask, load(rates.epsilon, learner))
+            store(buffers.action, lane, action)
+
+    def read_sample(self, batch: Batch, lane: Value, buffers: StepBuffers, rates: Rates) -> Sample:
+        indexer, learner = self.q_function.indexer, get_learner(batch, lane)
+        state = indexer.get_state(load(buffers.previous_observation, lane))
+        action = load(buffers.action, lane)
+        return Sample(
+            learner,
+            state,
+            action,
+            (learner * indexer.state_count + state) * self.q_function.table.action_count + action,
+            load(buffers.reward, lane),
+            indexer.get_state(load(buffers.next_observation, lane)),
+            buffers.get_next_mask(lane),
+            load(buffers.terminated, lane),
+            load(rates.alpha, learner),
+        )
+
+    def state_dict(self) -> StateDict:
+        state = {"counters": self.counters}
+        if self.novelty is not None:
+            state |= {"novelty": self.novelty.table.values, "episode_uniforms": self.novelty.episode_uniforms}
+        return state
 
 
-type ExplorationPolicy = EpsilonGreedy | Boltzmann | CountExploration
-
-
-def create_exploration(setup: Setup, state_count: int) -> ExplorationPolicy:
-    settings = setup.settings
+def create_behavior_policy(setup: Setup, q_function: TabularQFunction) -> BehaviorPolicy:
+    settings, boltzmann, novelty = setup.settings, None, None
+    shape = (setup.learners, settings.num_envs)
     if settings.exploration == "boltzmann":
-        return Boltzmann(settings.temperature or 0.0, float(settings.temperature is None))
+        boltzmann = Boltzmann(settings.temperature or 0.0, float(settings.temperature is None))
     if settings.exploration == "count":
-        episode_uniforms = torch.zeros(setup.learners, settings.num_envs, device=setup.device)
-        return CountExploration(create_table(setup, state_count, 1.0), episode_uniforms)
-    return EpsilonGreedy()
+        table = create_table(setup, q_function.indexer.state_count, 1.0)
+        novelty = Novelty(table, table.values.new_zeros(shape))
+    counters = create_counters(derive_seed(settings.seed, 5), shape, setup.device)
+    return BehaviorPolicy(q_function, boltzmann, novelty, counters)

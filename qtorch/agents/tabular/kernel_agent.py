@@ -1,52 +1,15 @@
-"""What `table` and `model` share: acting on a table, and the Agent protocol on top of their kernels."""
+"""The Agent protocol on top of the kernels of `table` and `model`."""
 
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.exploration import Choice, CountExploration, ExplorationPolicy, create_exploration
-from qtorch.agents.tabular.q_table import Sample, TabularQFunction, compute_bin_centers
-from qtorch.kernels.primitives import Batch, Value, get_learner, iterate_lanes, load, store
-from qtorch.kernels.random import advance_counter, create_counters, derive_seed, sample_uniform
-from qtorch.kernels.rows import Row
+from qtorch.agents.tabular.exploration import create_behavior_policy
+from qtorch.agents.tabular.q_table import TabularQFunction, compute_bin_centers
+from qtorch.kernels.primitives import Batch
 from qtorch.types import AgentKernel, Rates, Setup, StateDict, StepBuffers, Transition
-
-
-class BehaviorPolicy(NamedTuple):
-    q_function: TabularQFunction
-    exploration: ExplorationPolicy
-    counters: Tensor  # [L, N]: the agent's random state
-
-    def select_action(self, lane: Value, learner: Value, state: Value, mask: Row, epsilon: Value) -> Value:
-        q = self.q_function.table.get_action_values(learner, state)
-        uniform = sample_uniform(advance_counter(self.counters, lane), 0)
-        return self.exploration.select_action(Choice(lane, learner, state, q, mask, epsilon, uniform))
-
-    def act(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
-        for lane in iterate_lanes(batch):
-            learner, mask = get_learner(batch, lane), buffers.get_mask(lane)
-            state = self.q_function.indexer.get_state(load(buffers.observation, lane))
-            action = self.select_action(lane, learner, state, mask, load(rates.epsilon, learner))
-            store(buffers.action, lane, action)
-
-    def read_sample(self, batch: Batch, lane: Value, buffers: StepBuffers, rates: Rates) -> Sample:
-        indexer, learner = self.q_function.indexer, get_learner(batch, lane)
-        state = indexer.get_state(load(buffers.previous_observation, lane))
-        action = load(buffers.action, lane)
-        return Sample(
-            learner,
-            state,
-            action,
-            (learner * indexer.state_count + state) * self.q_function.table.action_count + action,
-            load(buffers.reward, lane),
-            indexer.get_state(load(buffers.next_observation, lane)),
-            buffers.get_next_mask(lane),
-            load(buffers.terminated, lane),
-            load(rates.alpha, learner),
-        )
 
 
 class TabularAgent:
@@ -60,11 +23,7 @@ class TabularAgent:
     ) -> None:
         shape = (setup.learners, setup.settings.num_envs)
         self._setup, self.q_function = setup, q_function
-        self.policy = BehaviorPolicy(
-            behavior_q_function,
-            create_exploration(setup, q_function.indexer.state_count),
-            create_counters(derive_seed(setup.settings.seed, 5), shape, setup.device),
-        )
+        self.policy = create_behavior_policy(setup, behavior_q_function)
         self._batch = Batch(0, shape[0], shape[1], 0, setup.device)
         self._lanes = torch.arange(shape[0] * shape[1], device=setup.device).view(shape)
 
@@ -98,20 +57,14 @@ class TabularAgent:
     def load_values(self, compute_values: Callable[[Tensor], Tensor]) -> None:
         """Fill the table from a function that maps observations, [S] or [S, D], to Q, [L, S, A]."""
         space, q = self._setup.observations, self.weights()["q"]
-        states = torch.arange(self.q_function.indexer.state_count, device=q.device)
+        states = torch.arange(self.q_function.indexer.state_count)
         if not space.finite:
-            states = torch.stack(compute_bin_centers(space, self._setup.settings, states), 1).float()
-        q.unflatten(1, (-1, len(states))).copy_(compute_values(states).unsqueeze(1))
+            states = compute_bin_centers(space, self._setup.settings, states).float()
+        q.unflatten(1, (-1, len(states))).copy_(compute_values(states.to(q.device)).unsqueeze(1))
 
     def scale_values(self, factor: Tensor) -> None:
         """factor: [L, 1]."""
         self.weights()["q"].mul_(factor.unsqueeze(-1))
-
-    def get_policy_state(self) -> StateDict:
-        state, exploration = {"counters": self.policy.counters}, self.policy.exploration
-        if isinstance(exploration, CountExploration):
-            state |= {"novelty": exploration.novelty.values, "episode_uniforms": exploration.episode_uniforms}
-        return state
 
     def get_step_limit(self) -> int:
         return sys.maxsize

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.tabular.counted_model import CountedModel, Dynamics, run_sweeps
-from qtorch.agents.tabular.exploration import NOVELTY_DISCOUNT, CountExploration, compute_novelty_bonus
-from qtorch.agents.tabular.kernel_agent import BehaviorPolicy, TabularAgent
+from qtorch.agents.tabular.exploration import NOVELTY_DISCOUNT, BehaviorPolicy, compute_novelty_bonus
+from qtorch.agents.tabular.kernel_agent import TabularAgent
 from qtorch.agents.tabular.q_table import QTable, TabularQFunction, create_indexer, create_table
 from qtorch.config import limits
 from qtorch.errors import require_at_most, require_indices
@@ -25,7 +25,6 @@ class CollectionKernel(NamedTuple):
     """Acts on fixed tables, and buffers the transitions until the next planning round."""
 
     policy: BehaviorPolicy
-    count_exploration: CountExploration | None
     table: QTable  # Q, for the TD errors in the logs
     gamma: Tensor
     td_errors: Tensor
@@ -52,9 +51,9 @@ class CollectionKernel(NamedTuple):
             next_value = best_value(next_q, sample.next_mask)
             target = td_target(sample.reward, next_value, sample.terminated, load(self.gamma, sample.learner))
             store(self.td_errors, lane, target - gather(table.values, sample.pair))
-            if self.count_exploration is not None:
+            if self.policy.novelty is not None:
                 uniform = sample_uniform(advance_counter(self.policy.counters, lane), 0)
-                self.count_exploration.finish_step(lane, load(buffers.done, lane), uniform)
+                self.policy.novelty.finish_step(lane, load(buffers.done, lane), uniform)
             if self.masks is not None:
                 row = where(sample.terminated, self.row_count, sample.learner * table.state_count + outcome)
                 mask_index = load(buffers.next_mask_index, lane)
@@ -75,11 +74,9 @@ class ModelAgent(TabularAgent):
         self._buffered_step_count = 0
         self.model = CountedModel(indexer.state_count, setup.actions, setup.device)
         self._masks = torch.ones(len(table.values) + 1, setup.actions, dtype=torch.bool, device=setup.device)
-        exploration = self.policy.exploration
         self.td_errors = table.values.new_zeros(setup.learners, settings.num_envs)
         self.kernel = self._kernel = CollectionKernel(
             policy=self.policy,
-            count_exploration=exploration if isinstance(exploration, CountExploration) else None,
             table=table,
             gamma=setup.gamma,
             td_errors=self.td_errors,
@@ -118,7 +115,7 @@ class ModelAgent(TabularAgent):
             self._plan(dynamics)
 
     def _plan(self, dynamics: Dynamics) -> None:
-        setup, table, exploration = self._setup, self._kernel.table, self._kernel.count_exploration
+        setup, table, novelty = self._setup, self._kernel.table, self.policy.novelty
         learner = dynamics.pairs // (table.state_count * table.action_count)
         discounts, rewards = setup.gamma.view(-1)[learner], dynamics.mean_rewards
 
@@ -135,11 +132,11 @@ class ModelAgent(TabularAgent):
 
         iterate_on_tried_actions(table.values, rewards, tried)
         behavior_values = self.policy.q_function.table.values
-        if exploration is None:  # untried actions keep --initial-q, as in a table
+        if novelty is None:  # untried actions keep --initial-q, as in a table
             iterate(behavior_values, self._masks, rewards, discounts)
             return
         bonuses, zeros = compute_novelty_bonus(dynamics.visit_counts), torch.zeros_like(rewards)
-        iterate(exploration.novelty.values, self._masks, zeros, zeros + NOVELTY_DISCOUNT, bonuses)
+        iterate(novelty.table.values, self._masks, zeros, zeros + NOVELTY_DISCOUNT, bonuses)
         tried = self._masks if setup.settings.init else tried  # the source's values are worth acting on
         iterate_on_tried_actions(behavior_values, rewards + self._estimate_noise()[learner] * bonuses, tried)
 
@@ -159,7 +156,7 @@ class ModelAgent(TabularAgent):
 
     def _get_fixed_size_state(self) -> StateDict:
         kernel = self._kernel
-        return self.get_policy_state() | {
+        return self.policy.state_dict() | {
             "behavior_q": self.policy.q_function.table.values,
             "masks": self._masks,
             "buffered_keys": kernel.keys,

@@ -35,48 +35,40 @@ class Sample(NamedTuple):
     alpha: Value  # 0 if nothing may be learned from it
 
 
-class QTable(NamedTuple):
-    """A *row* is learner·S + state, and a *cell* is row·A + action."""
-
-    values: Tensor  # [L·S, A]
-    state_count: int
-    action_count: Static
-
-    def get_action_values(self, learner: Value, state: Value) -> Row:
-        return gather_row(self.values, learner * self.state_count + state, self.action_count)
-
-    def select_estimate(self, learner: Value, uniform: Value) -> tuple[Value, Value]:
-        """Return the first row of the estimate that learns, and that of the other estimate."""
-        first_row = learner * self.state_count
-        return first_row, first_row
-
-
 def _average(first: Value, second: Value) -> Value:
     return (first + second) * 0.5
 
 
-class DoubleQTable(NamedTuple):
-    """Two estimates (van Hasselt 2010). A random one learns, and the policy uses their mean."""
+class QTable(NamedTuple):
+    """A *row* is learner·S + state, and a *cell* is row·A + action.
 
-    values: Tensor  # [L·2·S, A]
+    With two estimates (van Hasselt 2010), a random one learns, and the policy uses their mean.
+    """
+
+    values: Tensor  # [L·S, A], or [L·2·S, A]
     state_count: int
     action_count: Static
+    second_offset: int | None  # the rows from a learner's first estimate to its second: S, if there is one
 
     def get_action_values(self, learner: Value, state: Value) -> Row:
+        if self.second_offset is None:
+            return gather_row(self.values, learner * self.state_count + state, self.action_count)
         row = 2 * learner * self.state_count + state
-        first = gather_row(self.values, row, self.action_count)
-        return map_row(
-            _average, first, gather_row(self.values, row + self.state_count, self.action_count), ()
-        )
+        second = gather_row(self.values, row + self.second_offset, self.action_count)
+        return map_row(_average, gather_row(self.values, row, self.action_count), second, ())
 
     def select_estimate(self, learner: Value, uniform: Value) -> tuple[Value, Value]:
-        first_row, offset = 2 * learner * self.state_count, where(uniform < 0.5, self.state_count, 0)
-        return first_row + offset, first_row + self.state_count - offset
+        """Return the first row of the estimate that learns, and that of the other estimate."""
+        first_row = learner * self.state_count
+        if self.second_offset is None:
+            return first_row, first_row
+        offset = where(uniform < 0.5, self.second_offset, 0)
+        return 2 * first_row + offset, 2 * first_row + self.second_offset - offset
 
 
 class TabularQFunction(NamedTuple):
     indexer: StateIndexer | Discretizer
-    table: QTable | DoubleQTable
+    table: QTable
 
     def __call__(self, observation: Tensor) -> Tensor:
         return self.read_rows(torch.arange(len(observation), device=observation.device)[:, None], observation)
@@ -150,9 +142,10 @@ def create_indexer(setup: Setup, estimate_count: int = 1) -> StateIndexer | Disc
     return create_discretizer(*get_bins(setup.observations, setup.settings), setup.device)
 
 
-def create_table(setup: Setup, state_count: int, initial_value: float) -> QTable:
-    values = torch.full((setup.learners * state_count, setup.actions), initial_value, device=setup.device)
-    return QTable(values, state_count, setup.actions)
+def create_table(setup: Setup, state_count: int, initial_value: float, estimate_count: int = 1) -> QTable:
+    shape = (setup.learners * estimate_count * state_count, setup.actions)
+    values = torch.full(shape, initial_value, device=setup.device)
+    return QTable(values, state_count, setup.actions, state_count if estimate_count == 2 else None)
 
 
 def require_learner_pairs(name: str, pairs: Tensor, pair_count: int) -> None:
@@ -164,28 +157,24 @@ def require_learner_pairs(name: str, pairs: Tensor, pair_count: int) -> None:
 def build_tabular_q_function(setup: Setup, weights: StateDict) -> Any:
     """Return a TabularQFunction. weights["q"]: [L, S, A], or [L, 2·S, A] for two estimates."""
     indexer, q = create_indexer(setup), weights["q"]
-    table_class = {indexer.state_count: QTable, 2 * indexer.state_count: DoubleQTable}.get(q.shape[1])
-    if table_class is None or (q.shape[::2], q.dtype) != ((setup.learners, setup.actions), torch.float32):
-        raise UsageError(
-            f"the stored table, {q.dtype} {list(q.shape)}, does not fit its run's spaces and bins"
-        )
-    return TabularQFunction(indexer, table_class(q.flatten(0, 1), indexer.state_count, setup.actions))
+    state_count = indexer.state_count
+    shapes = [(setup.learners, estimate_count * state_count, setup.actions) for estimate_count in (1, 2)]
+    if q.shape not in shapes or q.dtype != torch.float32:
+        raise UsageError(f"the stored table, {q.dtype} {list(q.shape)}, does not fit its run's spaces")
+    table = QTable(q.flatten(0, 1), state_count, setup.actions, q.shape[1] - state_count or None)
+    return TabularQFunction(indexer, table)
 
 
-def compute_bin_centers(space: Observations, settings: Settings, states: Tensor) -> list[Tensor]:
-    """Return each axis of `states`, [B], in the environment's values."""
+def compute_bin_centers(space: Observations, settings: Settings, states: Tensor) -> Tensor:
+    """Return `states`, [B], in the environment's values, [B, D]."""
     counts, bounds = get_bins(space, settings)
-    return [
-        low + (digits.double() + 0.5) * (high - low) / count
-        for digits, count, (low, high) in zip(
-            map(torch.from_numpy, np.unravel_index(states.numpy(), counts)), counts, bounds, strict=True
-        )
-    ]
+    digits, (low, high) = np.stack(np.unravel_index(states.numpy(), counts), 1), np.transpose(bounds)
+    return torch.from_numpy(low + (digits + 0.5) * (high - low) / counts)
 
 
 def format_states(space: Observations, settings: Settings, states: Tensor) -> list[str]:
     """Return each of `states`, [B], as the environment's observation; a bin is written as its center."""
-    columns = compute_bin_centers(space, settings, states)
-    template = " ".join(["%d" if space.finite else "%.3g"] * len(columns))
-    rows = zip(*((column.round() if space.finite else column).tolist() for column in columns), strict=True)
-    return [template % row for row in rows]
+    centers = compute_bin_centers(space, settings, states)
+    template = " ".join(["%d" if space.finite else "%.3g"] * centers.shape[1])
+    columns = (centers.round() if space.finite else centers).T.tolist()
+    return [template % row for row in zip(*columns, strict=True)]

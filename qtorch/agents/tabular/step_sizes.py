@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.kernel_agent import BehaviorPolicy
+from qtorch.agents.tabular.exploration import BehaviorPolicy
 from qtorch.agents.tabular.q_table import Sample
 from qtorch.kernels.primitives import (
     Batch,

@@ -1,5 +1,7 @@
 """Choosing the backend and the thread counts."""
 
+__lazy_modules__ = ["qtorch.kernels.backends.fused"]
+
 import os
 import sys
 from collections.abc import Iterator
@@ -10,7 +12,8 @@ from torch.utils._triton import has_triton
 
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
-from qtorch.kernels.backends.eager import EagerBackend
+from qtorch.kernels.backends.eager import CudaBackend, EagerBackend
+from qtorch.kernels.backends.fused import FusedBackend
 from qtorch.kernels.backends.interface import Backend
 
 # Below this many lane steps, torch.compile takes longer than it saves on a GPU.
@@ -28,8 +31,6 @@ def create_backend(settings: Settings) -> Backend:
     device = torch.device(settings.device)
     if device.type != "cpu" or settings.backend == "eager":
         return EagerBackend(device)
-    from qtorch.kernels.backends.fused import FusedBackend
-
     return FusedBackend(count_threads(settings))
 
 
@@ -37,8 +38,6 @@ def create_training_backend(settings: Settings, learner_count: int) -> Backend:
     """Return the backend for kernels that run often enough to be worth a CUDA graph or torch.compile."""
     backend, device = create_backend(settings), torch.device(settings.device)
     if device.type == "cuda" and settings.backend == "auto":
-        from qtorch.kernels.backends.cuda import CudaBackend
-
         is_large = learner_count * (settings.steps or 0) >= _MIN_COMPILED_GPU_STEPS
         return CudaBackend(device, settings.compile or (is_large and has_triton()))
     return EagerBackend(device, compile=True) if settings.compile and backend.name == "eager" else backend
