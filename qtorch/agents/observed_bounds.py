@@ -9,24 +9,24 @@ import torch
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.types import EnvRequest, EnvSpec
 
-_ENV_COUNT = 8
+_HOLD_LEVEL_COUNT = 8
 _TAIL_QUANTILES = (0.005, 0.05, 0.95, 0.995)
 _FULL_TRUST_COVERAGE = 0.2  # at this fraction of the declared range, the margin is the observed range itself
 
 
 @lru_cache(maxsize=1)  # a sweep plans every configuration
-def sample_observations(env_spec: EnvSpec, time_limit: int | None, step_count: int) -> np.ndarray:
+def sample_observations(env_spec: EnvSpec, request: EnvRequest, step_count: int) -> np.ndarray:
     """Return the observations of about `step_count` random steps, and of further resets, [B, D].
 
-    Environment i keeps an action for 2^i steps on average, which reaches far more states than a random walk.
+    An action is held for 1, 2, 4 and up to 128 steps on average, which reaches far more than a random walk.
     """
-    generator, samples = torch.Generator().manual_seed(0), []
-    change_probability = 0.5 ** torch.arange(_ENV_COUNT)[:, None]
-    with closing(env_spec.build(EnvRequest(1, _ENV_COUNT, time_limit, 0, torch.device("cpu")))) as env:
+    generator, samples, env_count = torch.Generator().manual_seed(0), [], request.env_count
+    with closing(env_spec.build(request)) as env:
         buffers = env.buffers
-        preferences = torch.rand(_ENV_COUNT, buffers.action_count, generator=generator)
-        for _ in range(step_count // _ENV_COUNT):
-            changes = torch.rand(_ENV_COUNT, 1, generator=generator) < change_probability
+        preferences = torch.rand(env_count, buffers.action_count, generator=generator)
+        for step in range(0, step_count, env_count):
+            level = (torch.arange(env_count) + _HOLD_LEVEL_COUNT * step // step_count) % _HOLD_LEVEL_COUNT
+            changes = torch.rand(env_count, 1, generator=generator) < 0.5 ** level[:, None]
             preferences = torch.rand(preferences.shape, generator=generator).where(changes, preferences)
             buffers.action.copy_(select_greedy_action(preferences, buffers.get_mask(None)))
             env.step_on_host()

@@ -44,6 +44,21 @@ def test_a_batched_environment_is_measured_too():
     np.testing.assert_allclose(create_plan({"env": create_batch}).settings.bounds, [(35, 41)], atol=0.4)
 
 
+def test_measuring_opens_no_more_environments_than_training_does():
+    class Licensed(Thermometer):
+        def __init__(self):
+            super().__init__(1e4)
+            instances.add(self)
+            assert len(instances) <= 2
+
+        def close(self):
+            instances.discard(self)
+
+    instances = set()
+    bounds = create_plan({"env": Licensed, "num_envs": 2}).settings.bounds
+    np.testing.assert_allclose(bounds, [(35, 41)], atol=0.4)
+
+
 def test_given_bounds_are_kept():
     run = train(env=Thermometer, env_args={"limit": 1e4}, bounds="0:100", steps=100, evals=1)
     assert run.settings.bounds == ((0, 100),)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from qtorch.agents.definition import AgentDefinition
 from qtorch.agents.observed_bounds import fit_bounds, sample_observations
 from qtorch.agents.tabular.dyna import MAX_LOG_CAPACITY
@@ -16,7 +18,7 @@ from qtorch.config.defaults import estimate_steps, fit_env_count
 from qtorch.config.schema import EPISODE_CAP, EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings
 from qtorch.config.tabular_settings import ModelSettings, TabularSettings, TemporalDifferenceSettings
 from qtorch.errors import UsageError
-from qtorch.types import EnvSpec
+from qtorch.types import EnvRequest, EnvSpec
 
 _MAX_DEFAULT_CPU_ENVS = 16
 _MAX_DEFAULT_EAGER_ENVS = 1024
@@ -103,7 +105,9 @@ def _measure_bounds(settings: Settings, env_spec: EnvSpec) -> dict[str, Any]:
     if settings.bounds or settings.max_states or is_built_in or not 0 < len(axes) <= _MAX_MEASURED_AXES:
         return {}
     step_count = min(max(128, (settings.steps or 10**6) // 20), 2048)
-    samples = sample_observations(env_spec, settings.max_episode_steps, step_count)
+    env_count, device = min(settings.num_envs, 8), torch.device("cpu")
+    request = EnvRequest(1, env_count, settings.max_episode_steps, 0, device, settings.workers)
+    samples = sample_observations(env_spec, request, step_count)
     return {"bounds": tuple(fit_bounds(samples[:, i], space.low[i], space.high[i]) for i in axes)}
 
 
