@@ -1,20 +1,27 @@
-"""The policy against the behavior, by two-fold cross-fitting: what one half chose, the other half scores."""
+"""The verdict on a policy, by two-fold cross-fitting: what one half of a log chose, the other half scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from qtorch.config.schema import Settings
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.random import derive_seed
 from qtorch.logs.dataset import Dataset
-from qtorch.offline.episodes import Objective, compute_return_bounds
-from qtorch.offline.evaluation import TOLERANCE, Evaluation, EvaluationRows, compute_margins, evaluate_policy
-from qtorch.offline.regression import create_random_features
-from qtorch.offline.sampling import Sample, index_rows
+from qtorch.logs.labels import find_similar_labels
+from qtorch.offline.episodes import Objective, Sample, compute_return_bounds, index_rows
+from qtorch.offline.evaluation import (
+    TOLERANCE,
+    Evaluation,
+    EvaluationRows,
+    compute_margins,
+    create_random_features,
+    evaluate_policy,
+)
 
 # From observations to the Q-values of L learners, [L, N, A]. If L > 1, their softmax imitates the behavior
 # in the first learner.
@@ -23,6 +30,9 @@ _NORMAL_QUANTILE = 1.96  # of a two-sided 95% interval
 # Each half scores what the other half chose, so their errors correlate. At worst, the variance doubles.
 _CROSS_FIT_QUANTILE = _NORMAL_QUANTILE * 2**0.5
 _MAX_FEATURE_COUNT, _ROWS_PER_FEATURE, _MAX_ONE_HOT_WIDTH = 128, 5, 32
+_MIN_SUPPORT = 0.8
+_MIN_ROW_COUNT = 59  # the fewest that show, with 95% probability, an outcome whose probability is 5%
+_ESTIMATE_KEYS = {"policy": "estimated", "behavior": "behavior"}
 
 
 class Comparison(NamedTuple):
@@ -167,3 +177,88 @@ class CrossFit:
             support=float((1 - policy.unsupported.sum() / policy.weights.sum()).nan_to_num().clamp(0, 1)),
             row_count=round(float((excess.sum() ** 2 / excess.square().sum()).nan_to_num())),
         )
+
+
+def _decide_verdict(comparison: Comparison, objective: Objective) -> tuple[str, str]:
+    """Return the verdict and its reason."""
+    (behavior, *interval), (improvement, low, high) = comparison.behavior, comparison.improvement
+    # An error that is small beside the improvement cannot reverse it.
+    tolerance = max(3 * objective.logged_error, interval[1] - interval[0]) + 0.1 * abs(improvement)
+    if (logged_return := objective.logged_return) is not None and abs(logged_return - behavior) > tolerance:
+        return "unclear", (
+            f"the estimator does not reproduce the logged return of {logged_return:.5g}; "
+            "the state may omit something that the rewards depend on"
+        )
+    if low <= 0 <= high:
+        return "unclear", "the log does not show that the policy differs in return from the behavior"
+    if comparison.row_count < _MIN_ROW_COUNT:
+        return "unclear", f"under {_MIN_ROW_COUNT} rows are too few to rule out a rare, large outcome"
+    if low > 0:
+        return "better", "the policy returns more than the logged behavior"
+    return "worse", "the policy returns less than the logged behavior"
+
+
+def create_log_result(
+    dataset: Dataset, settings: Settings, objective: Objective, sample: Sample, comparison: Comparison | None
+) -> dict[str, Any]:
+    starts, other_kind = dataset.is_episode_start, "binned" if settings.bins else "continuous"
+    diagnosis: dict[str, str] = {}
+    result = {
+        "rows": len(dataset.action),
+        "row_counts": dataset.row_counts,
+        "notes": dataset.notes,
+        "copied_rows": int((sample.copy_counts - 1).sum()),
+        "episodes": None if starts is None else int(starts.sum()),
+        "state_kind": "finite" if dataset.observations.finite else other_kind,
+        "actions": dataset.actions.size,
+        "diagnosis": diagnosis,
+    }
+    for labels in (*dataset.observations.labels, dataset.actions.labels):
+        if similar := find_similar_labels(labels or ()):
+            diagnosis["similar-labels"] = (
+                f"The labels {similar[0]!a} and {similar[1]!a} were treated as different. If they mean the "
+                "same, correct the log."
+            )
+    if comparison is None:
+        return result | {
+            "verdict": "unclear",
+            "verdict_reason": "the log has too few transitions to hold any out",
+        }
+    verdict, reason = _decide_verdict(comparison, objective)
+    if comparison.support < _MIN_SUPPORT:
+        diagnosis["low-support"] = (
+            f"The held-out rows support only {comparison.support:.0%} of the policy's steps, so the "
+            "estimate may be wrong by more than its interval. Log more transitions."
+        )
+    if verdict == "worse":
+        diagnosis["below-behavior"] = (
+            "The policy's estimate is below the logged behavior's. Check that the state has every column "
+            "that the behavior used, or raise --pessimism to stay closer to it."
+        )
+    return result | {
+        "verdict": verdict,
+        "verdict_reason": reason,
+        "improvement": comparison.improvement[0],
+        "improvement_interval": comparison.improvement[1:],
+        "improvement_rows": comparison.row_count,
+        "uses_propensity": dataset.propensity is not None,
+        "estimate_of": objective.description,
+        "estimated_value": comparison.policy[0],
+        "estimated_interval": comparison.policy[1:],
+        "behavior_value": comparison.behavior[0],
+        "behavior_interval": comparison.behavior[1:],
+        "logged_return": objective.logged_return,
+        "held_out_support": comparison.support,
+        "coverage": comparison.support,  # finite states replace it with the share of logged pairs
+    }
+
+
+def list_offline_scalars(result: Mapping[str, Any]) -> dict[str, float]:
+    """Return the coverage and the estimates by TensorBoard tag."""
+    scalars = {f"data/{key}": result[key] for key in ("coverage", "held_out_support") if key in result}
+    for name, prefix in _ESTIMATE_KEYS.items():
+        if f"{prefix}_value" in result:
+            values = (result[f"{prefix}_value"], *result[f"{prefix}_interval"])
+            tags = (f"estimate/{name}_value{suffix}" for suffix in ("", "_low", "_high"))
+            scalars |= dict(zip(tags, values, strict=True))
+    return scalars

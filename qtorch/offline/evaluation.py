@@ -4,17 +4,90 @@ V(s) is the regression of r + V(s′) on the rows whose action is the policy's. 
 for which that is every row, so one estimator scores both.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qtorch.offline.regression import LinearMap, LinearRegression, Regression, TableRegression
-
+type LinearMap = Callable[[Tensor], Tensor]  # from [K] to [K]
+_RIDGE = 0.03  # in rows
+_INPUTS_PER_FEATURE, _SLOPE = 3, 2.0  # the slope is for each standard deviation of an input
 TOLERANCE = 1e-6  # relative to the values
 # Of the rewards' variation with a continuous state, this share may pass for an effect of the actions.
 _CONFOUNDED_SHARE = 0.03
+
+
+class _LinearRegression:
+    """Weighted least squares on `features`, [N, K], of which the first is constant. Tensors are float64."""
+
+    def __init__(self, features: Tensor, weights: Tensor, size: int) -> None:
+        self.features, self.weights, self.is_unknown = features, weights, torch.zeros(size, dtype=torch.bool)
+        ridge = weights.new_full((size,), _RIDGE)
+        ridge[0] = 1e-12  # so that adding a constant to the targets adds it to the fit
+        self._inverse = (features.T * weights @ features + ridge.diag()).inverse()
+        self.leverages = (features @ self._inverse * features).sum(1)
+
+    def predict(self, features: Tensor, coefficients: Tensor) -> Tensor:
+        return features @ coefficients
+
+    def sum_features(self, features: Tensor, weights: Tensor) -> Tensor:
+        return weights @ features
+
+    def solve(self, sums: Tensor, transposed: bool = False) -> Tensor:
+        return self._inverse @ sums
+
+    def fit(self, targets: Tensor) -> Tensor:
+        return self.solve(self.sum_features(self.features, self.weights * targets))
+
+    def fit_transition(self, next_features: Tensor, discounts: Tensor) -> tuple[LinearMap, LinearMap]:
+        """Return the map from coefficients to the fit of their discounted next values, and its transpose."""
+        matrix = self.solve(self.features.T * (self.weights * discounts) @ next_features)
+        return matrix.mv, matrix.T.mv
+
+
+class _TableRegression(_LinearRegression):
+    """The same on one-hot features, which are given as indices, [N]. A state with no rows gets the mean."""
+
+    def __init__(self, features: Tensor, weights: Tensor, size: int) -> None:
+        self.features, self.weights, self._size = features, weights, size
+        totals = self.sum_features(features, weights)
+        self.is_unknown, self.leverages = totals == 0, (1 / totals)[features]
+        self._inverse, self._total = (1 / totals).where(totals > 0, 0), float(totals.sum()) or 1.0
+
+    def predict(self, features: Tensor, coefficients: Tensor) -> Tensor:
+        return coefficients[features]
+
+    def sum_features(self, features: Tensor, weights: Tensor) -> Tensor:
+        return weights.new_zeros(self._size).scatter_add_(0, features, weights)
+
+    def solve(self, sums: Tensor, transposed: bool = False) -> Tensor:
+        unknown_sums = (sums * self.is_unknown).sum() if transposed else sums.sum() * self.is_unknown
+        return sums * self._inverse + unknown_sums / self._total
+
+    def fit_transition(self, next_features: Tensor, discounts: Tensor) -> tuple[LinearMap, LinearMap]:
+        weights = self.weights * discounts
+        keys, indices = (self.features * self._size + next_features)[weights > 0].unique(return_inverse=True)
+        weights = weights.new_zeros(len(keys)).scatter_add_(0, indices, weights[weights > 0])
+        states, next_states = keys // self._size, keys % self._size
+        return (
+            lambda values: self.solve(self.sum_features(states, weights * values[next_states])),
+            lambda visits: self.sum_features(next_states, weights * self.solve(visits, True)[states]),
+        )
+
+
+def create_random_features(inputs: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """Return [N, size] for `inputs`, [N, D]: soft thresholds, on sums of one to three inputs."""
+    inputs = inputs.double()
+    inputs = ((inputs - inputs.mean(0)) / inputs.std(0)).nan_to_num(0, 0, 0)
+    columns = torch.randint(inputs.shape[1], (size, _INPUTS_PER_FEATURE), generator=generator)
+    columns[:, 0] = torch.arange(size) * max(1, inputs.shape[1] // size) % inputs.shape[1]
+    slopes = _SLOPE * torch.randn(columns.shape, generator=generator, dtype=torch.float64)
+    slopes *= torch.arange(_INPUTS_PER_FEATURE) <= _INPUTS_PER_FEATURE * torch.arange(size)[:, None] / size
+    projections = inputs @ inputs.new_zeros(size, inputs.shape[1]).scatter_add_(1, columns, slopes).T
+    # Each threshold passes through a random row, so the features are densest where the rows are.
+    thresholds = projections[torch.randint(len(inputs), (size,), generator=generator), torch.arange(size)]
+    return (projections - thresholds).tanh_()
 
 
 class EvaluationRows(NamedTuple):
@@ -56,9 +129,11 @@ def _iterate_powers(apply: LinearMap, term: Tensor, count: int) -> Iterator[Tens
             is_geometric = float(term.dist(ratio * previous, 1)) <= TOLERANCE * norm / remaining
 
 
-def _create_regression(rows: EvaluationRows, weights: Tensor, is_match: Tensor) -> tuple[Regression, Tensor]:
+def _create_regression(
+    rows: EvaluationRows, weights: Tensor, is_match: Tensor
+) -> tuple[_LinearRegression, Tensor]:
     """Also return where the policy's rows amount to less than one. There, the behavior stands in for it."""
-    regression_type = TableRegression if rows.features.dim() == 1 else LinearRegression
+    regression_type = _TableRegression if rows.features.dim() == 1 else _LinearRegression
     is_unsupported = ~is_match
     if is_unsupported.any():
         is_unsupported = regression_type(rows.features, weights * is_match, rows.feature_count).leverages > 1
@@ -97,10 +172,11 @@ def evaluate_policy(rows: EvaluationRows, is_match: Tensor, horizon: int) -> Eva
         (inner, inner_unsupported, occupancy, td_errors),
         (final, final_unsupported, last, rows.rewards - mean_rewards),
     ):
-        row_weights, is_used = regression.compute_row_weights(visits), regression.weights > 0
+        row_weights = regression.weights * regression.predict(rows.features, regression.solve(visits, True))
         influences, weights = influences + row_weights * residuals, weights + row_weights
         unsupported += row_weights * is_unsupported + visits[regression.is_unknown].sum() / len(weights)
         # The fit absorbs a share of each row's noise, its leverage. The pooled variance replaces that.
+        is_used = regression.weights > 0
         leverages = (regression.weights * regression.leverages).where(is_used, 0)
         square_sum = residuals[is_used].square().sum() + td_errors.square().mean()
         hidden_variances += row_weights**2 * leverages * square_sum / (is_used.sum() - leverages.sum() + 1)

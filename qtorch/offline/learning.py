@@ -15,11 +15,8 @@ from qtorch.inference.policy import create_inference_setup, tabulate_q_function
 from qtorch.kernels.discretizer import compute_states
 from qtorch.logs.dataset import Dataset
 from qtorch.offline import fitting, pessimism
-from qtorch.offline.comparison import CrossFit, Learners
-from qtorch.offline.counts import count_transitions
-from qtorch.offline.episodes import create_objective, truncate_at_time_limit
-from qtorch.offline.result import create_log_result, list_offline_scalars
-from qtorch.offline.sampling import MIN_EPISODE_COUNT, draw_sample
+from qtorch.offline.comparison import CrossFit, Learners, create_log_result, list_offline_scalars
+from qtorch.offline.episodes import MIN_EPISODE_COUNT, create_objective, draw_sample, truncate_at_time_limit
 from qtorch.types import Curves, StateDict
 
 _IMITATION_LEVEL = 30.0  # with this much pessimism, a network's softmax imitates the behavior
@@ -50,7 +47,7 @@ def _fit_finite(
         factory.settings,
         create_indexer(create_inference_setup(factory, 1, torch.device("cpu"))),
     )
-    counts = count_transitions(dataset, indexer, rows)
+    counts = pessimism.count_transitions(dataset, indexer, rows)
     model = pessimism.solve_pessimistically(counts, settings, is_final=isinstance(rows, slice))
     masks = torch.from_numpy(model.masks[:-1])
     if settings.agent == "mlp":

@@ -38,7 +38,9 @@ def _describe_estimates(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "estimate of", f"the {result['estimate_of']}"
         policy = _format_interval(result["estimated_value"], result["estimated_interval"])
         yield "  this policy", f"{policy}, estimated from held-out rows"
-        yield "  the behavior", _format_interval(result["behavior_value"], result["behavior_interval"])
+        logged = "" if result.get("logged_return") is None else f"; {result['logged_return']:.5g} as logged"
+        behavior = _format_interval(result["behavior_value"], result["behavior_interval"])
+        yield "  the behavior", behavior + logged
     if "improvement" in result:
         improvement = _format_interval(result["improvement"], result["improvement_interval"])
         yield "  improvement", f"{improvement}, which rests on about {result['improvement_rows']:,} rows"

@@ -180,6 +180,13 @@ def test_intervals_stay_within_the_possible_returns():
     assert result["estimated_interval"][0] == result["behavior_interval"][0] == 0
 
 
+def test_an_interval_counts_the_costs_on_the_way_to_the_best_reward():
+    wins = np.random.default_rng(0).integers(2, size=(60, 1))
+    rewards, is_last = np.where([False, False, True], 100 * wins, -1), np.arange(3) == 2
+    log = make_episodes([3] * 60, state=np.arange(3), action=wins, reward=rewards, terminated=is_last)
+    assert train(data=log).result["estimated_interval"][1] == 98
+
+
 def test_no_policy_beats_pure_noise():
     for seed in range(6):
         generator = np.random.default_rng(seed)
