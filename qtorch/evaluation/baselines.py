@@ -13,12 +13,7 @@ from torch import Tensor
 from qtorch.config.schema import Settings
 from qtorch.envs.gymnasium_env import record_observations
 from qtorch.errors import UsageError
-from qtorch.evaluation.rollouts import (
-    BASELINE_STEP_FRACTION,
-    TOTAL_STEP_FRACTION,
-    SampledEvaluator,
-    compute_interval,
-)
+from qtorch.evaluation import rollouts
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.random import derive_seed
 from qtorch.mdp.finite_mdp import FiniteMDP
@@ -44,15 +39,11 @@ class FinalEvaluation(NamedTuple):
 
 def _apply_rule(rule: Rule, env_spec: EnvSpec, encoded: Tensor, recorded: list[Any]) -> list[int]:
     """Return the action index for each encoded observation, [B] or [B, D], or for the one in `recorded`."""
-    space, actions, observations = (
-        env_spec.observations,
-        env_spec.actions,
-        recorded or list(encoded.numpy().copy()),
-    )
+    space, actions = env_spec.observations, env_spec.actions
+    observations = recorded or list(encoded.numpy().copy())
     if space.finite and not recorded:
-        rows = (
-            np.stack(np.unravel_index(encoded.numpy(), space.levels), 1) + np.array(space.low, int)
-        ).tolist()
+        offsets = np.stack(np.unravel_index(encoded.numpy(), space.levels), 1)
+        rows = (offsets + np.array(space.low, int)).tolist()
         observations = [tuple(row) if len(row) > 1 else row[0] for row in rows]
     try:
         digits = np.array([np.ravel(rule(observation)) for observation in observations]) - actions.starts
@@ -91,7 +82,7 @@ class _Sampler:
         self._env_spec, self._rule, self._one_hot = env_spec, rule, torch.eye(env_spec.actions.size)
         self._generator, self._recorded = np.random.default_rng(seed), deque[Any](maxlen=1)
         env_spec = record_observations(env_spec, self._recorded.append) if rule else env_spec
-        self.evaluator = SampledEvaluator(env_spec, settings, self._compute_q_values, 1)
+        self.evaluator = rollouts.SampledEvaluator(env_spec, settings, self._compute_q_values, 1)
 
     def _compute_q_values(self, observation: Tensor) -> Tensor:
         if self._policy == "random":
@@ -100,9 +91,7 @@ class _Sampler:
             return self._one_hot[self._policy]
         return self._one_hot[_apply_rule(self._rule, self._env_spec, observation[0], [*self._recorded])]
 
-    def evaluate(
-        self, policy: str | int, count: int, seed: int, step_limit: int, state: StateDict
-    ) -> Metrics:
+    def play(self, policy: str | int, count: int, seed: int, step_limit: int, state: StateDict) -> Metrics:
         self._policy = policy
         return self.evaluator.evaluate(count, seed, state, step_limit, is_required=policy == "custom")
 
@@ -111,9 +100,8 @@ class _Sampler:
         totals, best_action = dict.fromkeys(range(len(self._one_hot)), 0.0), None
         for number in range(1, 1 + max(1, _SELECTION_EPISODES // batch_size)):
             for action in totals:
-                if not (
-                    metrics := self.evaluate(action, batch_size, derive_seed(seed, 0, number), step_limit, {})
-                ):
+                metrics = self.play(action, batch_size, derive_seed(seed, 0, number), step_limit, {})
+                if not metrics:
                     return best_action
                 totals[action] += float(metrics["greedy/return"])
             best_action, *_ = ranking = sorted(totals, key=lambda action: -totals[action])
@@ -130,23 +118,25 @@ def evaluate_baselines(
         return _evaluate_exactly(env_spec, env_spec.mdp, settings.horizon, rule)
     seed, count, training_steps, eval_steps, wrapper_state = final
     # On the Gymnasium backend, the user's rule may take half of the remaining steps.
-    remaining = (
-        _UNLIMITED if settings.final_episodes else int(TOTAL_STEP_FRACTION * training_steps) - eval_steps
-    )
+    remaining = int(rollouts.TOTAL_STEP_FRACTION * training_steps) - eval_steps
+    remaining = _UNLIMITED if settings.final_episodes else remaining
     settings = replace(settings, device="cpu", workers=False, eval_episodes=count, final_episodes=count)
     sampler, result = _Sampler(env_spec, settings, rule, seed), defaultdict[str, Any](dict)
 
     def add_baseline(name: str, policy: str | int, step_limit: int) -> None:
-        if metrics := sampler.evaluate(policy, count, seed, step_limit, wrapper_state if rule else {}):
+        if metrics := sampler.play(policy, count, seed, step_limit, wrapper_state if rule else {}):
             result["baselines"][name] = float(metrics["greedy/return"])
-            result["baseline_intervals"][name] = compute_interval(metrics, evaluator.episode_counts[1])
+            result["baseline_intervals"][name] = rollouts.compute_interval(
+                metrics, evaluator.episode_counts[1]
+            )
 
     with closing(sampler.evaluator) as evaluator:
         if rule:
             add_baseline("custom", "custom", remaining // 2)
         start = evaluator.step_count
         enough_steps = 2 * (env_spec.actions.size + 2) * settings.horizon  # for an episode of each policy
-        budget = min(remaining - start, max(enough_steps, int(BASELINE_STEP_FRACTION * training_steps)))
+        share = int(rollouts.BASELINE_STEP_FRACTION * training_steps)
+        budget = min(remaining - start, max(enough_steps, share))
         budget, batch_size = (budget, 1) if env_spec.uses_gymnasium else (_UNLIMITED, count)
         add_baseline("random", "random", start + budget // 4)
         if (action := sampler.select_action(batch_size, seed, start + budget * 3 // 4)) is not None:

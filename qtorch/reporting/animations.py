@@ -24,10 +24,9 @@ _LAST_FRAME_MILLISECONDS = 1500
 def record_greedy_path(env_spec: EnvSpec, settings: Settings, policy: Policy) -> Tensor:
     """Return the encoded observations of one episode, [T + 1] or [T + 1, D]."""
     runner = EpisodeRunner(env_spec, settings, policy.q_function, (1, 1))
+    step_limit = min(settings.horizon, _MAX_PATH_STEPS)
     with closing(runner.env):
-        return runner.record_episode(
-            settings.seed, policy.wrapper_state, min(settings.horizon, _MAX_PATH_STEPS)
-        )
+        return runner.record_episode(settings.seed, policy.wrapper_state, step_limit)
 
 
 def render_episode(env: gymnasium.Env, settings: Settings, policy: Policy) -> list[Image.Image]:

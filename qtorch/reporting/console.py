@@ -53,9 +53,8 @@ def format_scores(result: Mapping[str, Any]) -> list[str]:
     if "unfinished" in result:
         rows.append(("unfinished", result["unfinished"]))
     if result.get("env_args"):
-        rows.append(
-            ("arguments", ", ".join(f"{key}={value}"[:60] for key, value in result["env_args"].items()))
-        )
+        arguments = (f"{key}={value}"[:60] for key, value in result["env_args"].items())
+        rows.append(("arguments", ", ".join(arguments)))
     if "initial_return" in result:
         rows.append(("initial return", f"{result['initial_return']:.5g}, by the policy of {result['init']}"))
     if "exact_return" in result:
@@ -66,12 +65,8 @@ def format_scores(result: Mapping[str, Any]) -> list[str]:
     if "greedy_return" in result:
         note = f" over {result['eval_episodes']:,} episodes"
         note += "" if "optimal_return" in result else f" of at most {result['horizon']:,} steps"
-        rows.append(
-            (
-                "greedy return",
-                format_mean("greedy_return") + note + _format_interval(result.get("greedy_interval")),
-            )
-        )
+        note += _format_interval(result.get("greedy_interval"))
+        rows.append(("greedy return", format_mean("greedy_return") + note))
     for name, value in result.get("baselines", {}).items():
         note = f", always action {result['constant_action']}" if name == "constant" else ""
         interval = _format_interval(result.get("baseline_intervals", {}).get(name))
@@ -109,10 +104,8 @@ def format_summary(result: Mapping[str, Any]) -> list[str]:
 
 def format_diagnosis(result: Mapping[str, Any]) -> list[str]:
     """Return a list item for each finding. Its second line is a command, which is not wrapped."""
-    lines = []
+    lines, wrapper = [], textwrap.TextWrapper(100, "  - ", "    ", break_on_hyphens=False)
     for text, *commands in map(str.splitlines, result["diagnosis"].values()):
-        lines += textwrap.wrap(
-            text, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False
-        )
+        lines += wrapper.wrap(text)
         lines += [f"      {command}" for command in commands]
     return lines

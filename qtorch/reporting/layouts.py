@@ -99,14 +99,10 @@ def create_layout(env_spec: EnvSpec, settings: Settings) -> StateLayout | None:
     if (family, len(axes), action_count) == ("MountainCar", 2, 3):
         axes = [axes[0]._replace(name="position"), axes[1]._replace(name="velocity")]
         return replace(_create_axes_layout(space, axes, "←o→"), legend="o no acceleration")
-    if axes:
-        return _create_axes_layout(space, axes, symbols)
+    if axes or not space.finite:
+        return _create_axes_layout(space, axes, symbols) if axes else None
     panels, legend = [Panel(states[None].numpy())], "a selection of states"
-    return (
-        StateLayout(states, panels, symbols, legend, "state", kind="ranking", space=space)
-        if space.finite
-        else None
-    )
+    return StateLayout(states, panels, symbols, legend, "state", kind="ranking", space=space)
 
 
 def _create_map_layout(states: Tensor, rows: list[str], symbols: list[str]) -> StateLayout:
@@ -172,10 +168,8 @@ def _create_axes_layout(space: Observations, axes: list[_Axis], symbols: Sequenc
     if len(axes) == 1:
         panel, legend = Panel(cells, "", x_ticks), "the action for each range of states"
         return StateLayout(observations, [panel], symbols, legend, x_axis.name, kind="axis", bins=bins)
-    panel = (
-        Panel(cells, "", x_ticks, y_ticks)
-        if space.finite
-        else Panel(cells.T[::-1], "", x_ticks, y_ticks[::-1])
-    )
+    if not space.finite:
+        cells, y_ticks = cells.T[::-1], y_ticks[::-1]
+    panel = Panel(cells, "", x_ticks, y_ticks)
     legend = f"rows: {y_axis.name}; columns: {x_axis.name}"
     return StateLayout(observations, [panel], symbols, legend, x_axis.name, y_axis.name, bins=bins)

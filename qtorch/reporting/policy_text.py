@@ -52,9 +52,8 @@ def _format_ranges(layout: StateLayout, symbols: list[str]) -> list[str]:
     for block in batched(ranges[:_MAX_RANGE_COUNT], max(1, _MAX_LINE_LENGTH // width)):
         states, actions = zip((layout.x_label, "action"), *block, strict=True)
         lines += format_table(states, [actions]).splitlines()
-    return lines + [f"... and {len(ranges) - _MAX_RANGE_COUNT:,} more ranges"] * (
-        len(ranges) > _MAX_RANGE_COUNT
-    )
+    omitted_count = len(ranges) - _MAX_RANGE_COUNT
+    return lines + [f"... and {omitted_count:,} more ranges"] * (omitted_count > 0)
 
 
 def _format_panel(panel: Panel, symbols: list[str]) -> list[str]:

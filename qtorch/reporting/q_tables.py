@@ -33,9 +33,8 @@ def write_q_table(env_spec: EnvSpec, settings: Settings, policy: Policy, directo
         return []
     states = torch.arange(state_count)
     observations = states if space.finite else compute_bin_centers(space, settings, states).float()
-    values = mask_values(
-        policy.batch_q_values(observations).float(), None if policy.masks is None else policy.masks[states]
-    )
+    masks = None if policy.masks is None else policy.masks[states]
+    values = mask_values(policy.batch_q_values(observations).float(), masks)
 
     def list_rows(indices: Tensor) -> zip:
         if seen is None:

@@ -46,9 +46,8 @@ class StateFigure:
                 set_ticks(axes.yaxis, panel.y_ticks)
         first, last = self._axes[0], self._axes[-1]
         if layout.kind == "grid":
-            colors = ScalarMappable(
-                norm(*view.limits), LinearSegmentedColormap.from_list("", COLOR_STOPS / 255)
-            )
+            colormap = LinearSegmentedColormap.from_list("", COLOR_STOPS / 255)
+            colors = ScalarMappable(norm(*view.limits), colormap)
             figure.colorbar(colors, ax=self._axes, shrink=0.7, label=label)
             figure.supxlabel(escape_label(layout.legend), fontsize="small")
         elif layout.kind == "axis":

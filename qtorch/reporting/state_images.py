@@ -43,9 +43,8 @@ def create_views(layout: StateLayout, frames: Sequence[Frame], of_visits: bool =
         is_known = action >= 0 if visits is None else visits > 0
         if not of_visits:
             is_known |= (action >= 0) | bool(layout.panels[0].letters)
-        values = (
-            (visits if of_visits and visits is not None else value).where(is_known, math.nan).double().numpy()
-        )
+        quantity = visits if of_visits and visits is not None else value
+        values = quantity.where(is_known, math.nan).double().numpy()
         title = f"{'Visits' if of_visits else 'Value and greedy action'}, step {step:,}"
         views.append(StateView(title, values, None if of_visits else action.numpy(), states, (1, 2)))
     shown = np.ma.masked_invalid([view.values[states] for view in views]).compressed()
@@ -90,7 +89,7 @@ def _map_colors(view: StateView, states: np.ndarray) -> np.ndarray:
 def get_cell_size(layout: StateLayout) -> int:
     """Return the side of a grid's cell, in pixels."""
     rows, columns = layout.panels[0].cells.shape
-    return max(1, min(72, 720 // max(rows, columns * min(PANELS_PER_ROW, len(layout.panels)))))
+    return max(1, min(72, 640 // max(rows, columns * min(PANELS_PER_ROW, len(layout.panels)))))
 
 
 def render_panel(layout: StateLayout, panel: Panel, view: StateView) -> Image.Image:
@@ -140,9 +139,8 @@ def _render_list(layout: StateLayout, view: StateView) -> Image.Image:
     for row, (state, text, color) in enumerate(rows):
         top = row * _LINE_HEIGHT
         draw.rectangle((0, top, np.nan_to_num(lengths[row]), top + _LINE_HEIGHT - 3), tuple(color))
-        draw.text(
-            (210, top), f"{layout.x_label} {layout.format_state(state)}: {text}", "black", _load_font(13)
-        )
+        label = f"{layout.x_label} {layout.format_state(state)}: {text}"
+        draw.text((210, top), label, "black", _load_font(13))
     return image
 
 
