@@ -149,7 +149,7 @@ def _check_baselines(run: Evidence) -> Findings:
     own_margin = 0 if run.solution else (run.result["greedy_interval"] or [math.inf])[-1] - run.score
     for name, mean in sorted(run.result.get("baselines", {}).items(), key=lambda item: -item[1]):
         margin = (intervals[name] or [math.inf])[-1] - mean if intervals else 0
-        is_below = mean - run.score > math.hypot(margin, own_margin) + 0.01 * abs(mean)
+        is_below = mean - run.score > max(math.hypot(margin, own_margin), 0.01 * abs(mean))
         if is_below or (name == "random" and run.score < mean + min(margin, run.tolerance)):
             text = f"The greedy return, {run.score:.4g}, is no better than that of {_BASELINE_NAMES[name]}"
             yield "baseline", f"{text}, {mean:.4g}. Try:\n{_format_better_command(run)}"
