@@ -9,12 +9,11 @@ from qtorch.api.loading import load_agent_factory, load_weights
 from qtorch.api.stored_settings import load_stored_env
 from qtorch.config.schema import parse_settings
 from qtorch.evaluation.failures import FailureLog
-from qtorch.evaluation.scoring import score_q_function
+from qtorch.evaluation.scoring import describe_optimum, describe_scores, score_q_function
 from qtorch.inference.policy import create_policy, create_q_function
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.random import derive_seed
 from qtorch.offline.environment import EnvAdapter
-from qtorch.reporting.results import describe_optimum, describe_scores
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import PathLike
 

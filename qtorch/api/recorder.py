@@ -7,7 +7,7 @@ from typing import Any
 
 from qtorch.errors import UsageError
 from qtorch.reporting.history import ValueHistory, summarize_metrics
-from qtorch.reporting.state_images import render_values, render_visits
+from qtorch.reporting.state_images import render_frame
 from qtorch.reporting.tensorboard import EventLog
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_writer import RunWriter
@@ -69,8 +69,8 @@ class Recorder(Observer):
         elapsed_fraction = (step - self._last_image_step) / step * progress
         is_early = step >= 10 * self._last_image_step and progress >= 0.001
         if self._events and layout and (progress == 1 or is_early or elapsed_fraction >= 0.5):
-            self._events.add_image("policy/values", step, render_values(layout, frame))
-            self._events.add_image("policy/visits", step, render_visits(layout, frame))
+            self._events.add_image("policy/values", step, render_frame(layout, frame))
+            self._events.add_image("policy/visits", step, render_frame(layout, frame, of_visits=True))
             self._last_image_step = step
 
     def save(self, result: dict[str, Any] | None = None) -> None:

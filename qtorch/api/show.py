@@ -23,10 +23,9 @@ from qtorch.reporting import animations, plots
 from qtorch.reporting.console import BASELINE_LABELS, format_scores, format_table
 from qtorch.reporting.history import Frame, ValueHistory, compute_greedy_values
 from qtorch.reporting.offline_show import show_offline_run
-from qtorch.reporting.policy_text import format_policy
-from qtorch.reporting.q_tables import write_q_table
 from qtorch.reporting.state_figures import StateFigure, animate_states, compute_figure_size
 from qtorch.reporting.state_images import create_views
+from qtorch.reporting.tables import format_policy, write_q_table
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import RESULT, PathLike, create_directory, create_subdirectory
 from qtorch.types import Curves

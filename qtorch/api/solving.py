@@ -6,8 +6,8 @@ from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.loading import load_env
 from qtorch.errors import UsageError
 from qtorch.evaluation.exact import ExactEvaluator
+from qtorch.evaluation.scoring import describe_optimum
 from qtorch.kernels.backends.selection import limit_torch_threads
-from qtorch.reporting.results import describe_optimum
 from qtorch.training.plan import create_plan
 from qtorch.types import EnvSpec
 

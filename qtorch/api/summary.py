@@ -7,10 +7,9 @@ from typing import Any
 
 from qtorch.envs.seen_states import STATE_KEY
 from qtorch.evaluation.baselines import FinalEvaluation, evaluate_baselines
-from qtorch.evaluation.diagnostics import diagnose
-from qtorch.evaluation.evidence import Evidence
+from qtorch.evaluation.diagnostics import Evidence, diagnose
+from qtorch.evaluation.scoring import describe_optimum, describe_scores
 from qtorch.reporting.history import Frame
-from qtorch.reporting.results import describe_optimum, describe_scores
 from qtorch.training.log_trainer import LogTrainer
 from qtorch.training.plan import get_default_settings
 from qtorch.training.trainer import Trainer

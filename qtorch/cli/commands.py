@@ -31,9 +31,8 @@ from qtorch.reporting.console import (
 from qtorch.reporting.layouts import create_layout
 from qtorch.reporting.offline_show import format_labelled_policy
 from qtorch.reporting.offline_summary import format_offline_summary
-from qtorch.reporting.policy_text import format_policy
-from qtorch.reporting.progress import show_progress
-from qtorch.reporting.progress_observer import ProgressObserver
+from qtorch.reporting.progress import ProgressObserver, show_progress
+from qtorch.reporting.tables import format_policy
 from qtorch.storage.run_directory import format_json
 from qtorch.sweeps.best_config import BEST, get_portable_settings
 from qtorch.sweeps.runner import sweep

@@ -5,25 +5,90 @@ A symptom shows that the run is poor. Its cause is the first one that has eviden
 
 import math
 import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from qtorch.config.schema import FIELDS, Settings, format_flag, serialize_settings
-from qtorch.evaluation.coverage import compute_coverage, compute_rare_fraction
-from qtorch.evaluation.evidence import Evidence
-from qtorch.evaluation.problem_diagnostics import Findings, find_hidden_time_limit, find_model_faults
+from qtorch.errors import UsageError
+from qtorch.evaluation.exact import compute_coverage
+from qtorch.mdp.policy_evaluation import PolicyOutcome, evaluate_policies
+from qtorch.mdp.solver import Solution, compute_optimal_policy
+from qtorch.types import Curves, EnvSpec
 
 _MIN_VISITS, _MIN_MEDIAN_VISITS = 3, 20
 _BASELINE_NAMES = {"random": "the random policy", "constant": "a constant action", "custom": "your rule"}
+type Findings = Iterator[tuple[str, str]]  # each cause's short, stable name, and its text
+
+
+@dataclass
+class Evidence:
+    """What the diagnosis knows about a finished run, and the measures that it derives."""
+
+    env_spec: EnvSpec
+    settings: Settings
+    default_settings: Settings
+    curves: Curves
+    result: dict[str, Any]  # the scores and the baselines, as in result.json
+    late_values: list[Tensor]  # the first learner's state values, from about half of the run onward
+    solution: Solution | None
+    reward_range: tuple[float, float]  # the lowest and highest reward that a typical learner received
+    stopped_early: bool
+    visit_counts: Tensor | None  # the first learner's, [S, A]
+    termination_counts: Tensor | None  # [S]
+    masks: Tensor | None  # [S, A]
+    episode_counts: list[int]  # of the last two evaluations
+
+    def __post_init__(self) -> None:
+        self.step_count = self.curves["greedy/return"][-1][0]
+        self.budget_flag = "--episodes" if self.settings.episodes else "--steps"
+        self.score = self.get_last("exact/return" if self.solution else "greedy/return")
+        # The first 5% of training are close to random play.
+        first_returns = self.get_means("exploring/return", 0, 0.05) or self.get_means("exploring/return")[:1]
+        self.initial_return = fmean(first_returns or [self.score])
+        self.late_training_return = fmean(self.get_means("exploring/return", 0.9) or [math.nan])
+        # Two standard errors of the last two evaluations.
+        deviation = fmean(self.get_means("greedy/return_std", 1) or [0])
+        errors = [2 * deviation / math.sqrt(max(1, n) * self.settings.seeds) for n in self.episode_counts]
+        self.noise = sum(errors)
+        # A difference in return that is too small to report. It is proportional to the rewards.
+        self.tolerance = 0.2 * max(abs(self.score), abs(self.score - self.initial_return)) + errors[1]
+        if self.solution and self.env_spec.mdp:
+            rewards, optimum = self.env_spec.mdp.reward, abs(self.solution.optimal_return)
+            self.tolerance = max(
+                0.05 * optimum, 0.02 * float(rewards.max()), 1e-9 * float(rewards.abs().max())
+            )
+
+    def get_means(self, tag: str, start: float = 0, stop: float = 1) -> list[float]:
+        """Return a curve's means within a range of fractions of the run."""
+        return [mean for step, mean, _ in self.curves.get(tag, []) if start <= step / self.step_count <= stop]
+
+    def get_last(self, tag: str) -> float:
+        return (self.get_means(tag) or [math.nan])[-1]
+
+    def uses(self, setting: str) -> bool:
+        return setting not in self.settings.unused
+
+    def compute_drift_ratio(self) -> float:
+        """Return the late values' net change over their total change: 1 if they move one way; or NaN."""
+        if len(self.late_values) < 4:
+            return math.nan
+        changes = torch.stack(self.late_values).nan_to_num().diff(dim=0)
+        return float(changes.sum(0).abs().sum() / changes.abs().sum())
 
 
 def diagnose(run: Evidence) -> dict[str, str]:
     """Return the text for each cause."""
     if run.uses("warmup") and not run.uses("agent_args") and "learning/td_error" not in run.curves:
         return {"budget": f"Training ended within the warm-up, before any update. Raise {run.budget_flag}."}
-    findings = dict(find_model_faults(run))
+    findings = dict(_find_model_faults(run))
     if run.stopped_early:  # at --stop-at
         return findings
-    if hidden_time_limit := dict(find_hidden_time_limit(run)):
+    if hidden_time_limit := dict(_find_hidden_time_limit(run)):
         return findings | hidden_time_limit
     symptom = _find_symptom(run)
     causes = dict([next(_find_causes(run, symptom))] if symptom else _check_coverage(run))
@@ -121,7 +186,8 @@ def _check_coverage(run: Evidence) -> Findings:
     counts, is_table = run.visit_counts, run.env_spec.observations.finite and run.uses("exploration")
     if run.solution or run.score >= (run.env_spec.threshold or math.inf) or counts is None or not is_table:
         return
-    fraction = compute_rare_fraction(counts, run.masks, _MIN_VISITS)
+    allowed = counts.any(1, keepdim=True).expand_as(counts) & (True if run.masks is None else run.masks.cpu())
+    fraction = int((allowed & (counts < _MIN_VISITS)).count_nonzero()) / max(1, int(allowed.count_nonzero()))
     coverage = run.get_means("learning/coverage", 0.5)
     text = f"{fraction:.0%} of the actions in the visited states were tried fewer than {_MIN_VISITS} times."
     median_count, td_errors = int(counts[counts > 0].median()), run.get_means("learning/td_error")
@@ -172,3 +238,58 @@ def _format_better_command(run: Evidence) -> str:
         for item in items if value != getattr(Settings, name) else ():
             words += [format_flag(name), str(item)]
     return shlex.join(words)
+
+
+def _find_model_faults(run: Evidence) -> Findings:
+    """Yield the faults of the problem as posed, which even a perfect learner would have."""
+    solution, mdp, gamma, horizon = run.solution, run.env_spec.mdp, run.settings.gamma, run.settings.horizon
+    if solution is None or mdp is None:
+        return
+
+    def evaluate_optimum(gamma: float, reward: Tensor | None = None) -> PolicyOutcome | None:
+        try:
+            policy = compute_optimal_policy(mdp, gamma, reward, work=10**9)[2]
+        except UsageError:
+            return None
+        return evaluate_policies(mdp, policy[None], horizon)
+
+    if mdp.goals is not None and solution.outcome.success == 0:
+        possible = (mdp.probability > 0) & (mdp.allowed & mdp.reachable[:, None])[..., None]
+        if not mdp.goals[mdp.next_state[possible & mdp.terminated]].any():
+            yield "unreachable-goal", "No policy can reach a goal. Check the map or the transitions."
+        elif (distance := run.env_spec.distance) > horizon:
+            yield "time-limit", f"The goal is {distance} moves away. Raise --max-episode-steps."
+    optimum, margin = solution.optimal_return, max(run.tolerance, 0.1 * abs(solution.ceiling))
+    higher_gamma = max(0.99, round(1 - (1 - gamma) / 10, 8))
+    outcome = evaluate_optimum(higher_gamma) if solution.ceiling - optimum > margin and gamma < 1 else None
+    if outcome and outcome.returns - optimum > margin:
+        text = (
+            f"gamma is too low: under --gamma {gamma:g} even the best policy returns {optimum:.3g}, because "
+            f"a distant reward counts for little. Under --gamma {higher_gamma:g} it returns"
+        )
+        yield "gamma-low", f"{text} {outcome.returns[0]:.3g}."
+    if mdp.goals is not None and (risk := float(solution.outcome.trapped)) > 0.05:
+        outcome = evaluate_optimum(
+            0.99, mdp.terminated * torch.where(mdp.goals[mdp.next_state], 1.0, -10.0).double()
+        )
+        if outcome and outcome.success > 0.99 and risk - outcome.trapped > 0.05:
+            argument = "trap_reward" if run.env_spec.family == "Grid" else "reward_schedule"
+            text = (
+                f"Traps cost too little: the best policy under these rewards ends in one {risk:.0%} of the "
+            )
+            text += f"time, although another reaches the goal {outcome.success[0]:.0%} of the time."
+            yield "weak-trap", f"{text} Raise their cost with --env-arg {argument}=X."
+
+
+def _find_hidden_time_limit(run: Evidence) -> Findings:
+    lengths = {round(x, 6) for x in run.get_means("exploring/length") + run.get_means("greedy/length")}
+    if run.termination_counts is None or run.visit_counts is None or len(lengths) != 1 or min(lengths) < 10:
+        return
+    terminations = run.termination_counts.cpu()
+    if 2 * terminations[run.visit_counts.any(1)].sum() > terminations.sum():
+        text = (
+            f"Every episode returns terminated=True after exactly {min(lengths):.0f} steps, in states where "
+            "other episodes continue, so the targets are noisy and too small. Return truncated=True for a "
+            "time limit, or add the time step to the observation."
+        )
+        yield "time-limit-as-termination", text

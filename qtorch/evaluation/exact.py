@@ -5,11 +5,13 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 import torch
+from torch import Tensor
 
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
 from qtorch.inference.policy import tabulate_q_function
 from qtorch.kernels.exploration import select_greedy_action
+from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.mdp.policy_evaluation import evaluate_policies
 from qtorch.mdp.solver import Solution, solve_mdp
 from qtorch.types import EnvSpec, Metrics, QFunction
@@ -82,3 +84,14 @@ class ExactEvaluator:
             metrics |= {"exact/gap": gap, "exact/q_distance": distance, "exact/optimal_action_share": share}
         missing = torch.full((sum(counts),), torch.nan, dtype=torch.float64)
         return {tag: missing.index_copy(0, learners, values) for tag, values in metrics.items()}
+
+
+def compute_coverage(visit_counts: Tensor, mdp: FiniteMDP | None) -> float:
+    """Return the fraction of visit_counts, [S, A], above 0: of the reachable pairs if the model is known."""
+    tried = visit_counts.bool().cpu()
+    if mdp is None:
+        return int(tried.count_nonzero()) / tried.numel()
+    possible = torch.zeros_like(tried).index_put_(
+        (mdp.state_observations[mdp.reachable],), mdp.allowed[mdp.reachable], True
+    )
+    return int((tried & possible).count_nonzero()) / int(possible.count_nonzero())

@@ -15,7 +15,7 @@ from PIL import Image
 
 from qtorch.reporting.layouts import PANELS_PER_ROW, StateLayout
 from qtorch.reporting.plots import COLORS, DOTS_PER_INCH, escape_label, set_ticks
-from qtorch.reporting.state_images import COLOR_STOPS, StateView, format_rows, get_cell_size, render_panel
+from qtorch.reporting.state_images import COLOR_STOPS, StateView, get_cell_size, render_panel
 
 
 def compute_figure_size(layout: StateLayout) -> tuple[float, float]:
@@ -39,46 +39,36 @@ class StateFigure:
         for axes, panel in zip(self._axes, panels * 2, strict=False):
             rows, columns = panel.cells.shape
             axes.set(title=panel.title, xlabel=escape_label(layout.x_label), xlim=(-0.5, columns - 0.5))
-            if layout.kind != "ranking":
-                set_ticks(axes.xaxis, panel.x_ticks)
-            if layout.kind == "grid":
-                axes.set(ylabel=escape_label(layout.y_label), ylim=(rows - 0.5, -0.5), aspect="equal")
+            set_ticks(axes.xaxis, panel.x_ticks)
+            if layout.kind != "axis":
+                width, height = render_panel(layout, panel, view).size
+                axes.set(ylabel=escape_label(layout.y_label), ylim=(rows - 0.5, -0.5))
+                axes.set_box_aspect(height / width)
                 set_ticks(axes.yaxis, panel.y_ticks)
         first, last = self._axes[0], self._axes[-1]
-        if layout.kind == "grid":
+        if layout.kind != "axis":
             colormap = LinearSegmentedColormap.from_list("", COLOR_STOPS / 255)
             colors = ScalarMappable(norm(*view.limits), colormap)
             figure.colorbar(colors, ax=self._axes, shrink=0.7, label=label)
             figure.supxlabel(escape_label(layout.legend), fontsize="small")
-        elif layout.kind == "axis":
+        else:
             first.set(ylabel=label, yscale="log" if is_visits else "linear")
             first.update_datalim([(0, limit) for limit in view.limits])
             first.autoscale_view()
+            first.autoscale(False)
             if not is_visits:
                 last.set(ylabel="greedy action", ylim=(-0.5, len(layout.symbols) - 0.5))
                 set_ticks(last.yaxis, layout.symbols)
-        else:
-            low, high = min(0, view.limits[0]), max(0, view.limits[1])
-            first.set(xlabel=label, xlim=(low, high + 0.5 * (high - low)), ylim=(len(view.states), -1))
-            first.set_yticks(range(len(view.states)), map(layout.format_state, view.states))
-            first.set_ylabel("most visited states")
-        for axes in self._axes:
-            axes.autoscale(False)
 
     def draw(self, view: StateView) -> list[Artist]:
         """Return the artists that it added."""
         layout, first, last = self._layout, self._axes[0], self._axes[-1]
         self.title.set_text(escape_label(view.title))
-        if layout.kind == "grid":
+        if layout.kind != "axis":
             return [
-                axes.imshow(render_panel(layout, panel, view), extent=axes.get_xlim() + axes.get_ylim())
+                axes.imshow(render_panel(layout, panel, view), aspect="auto", extent=axes.axis())
                 for axes, panel in zip(self._axes, layout.panels, strict=True)
             ]
-        if layout.kind == "ranking":
-            values = np.nan_to_num(view.values[view.states], posinf=0, neginf=0)
-            labels = enumerate(zip(values.clip(0), map(escape_label, format_rows(layout, view)), strict=True))
-            texts = [first.text(x, y, f" {text}", va="center", fontsize="small") for y, (x, text) in labels]
-            return [*first.barh(range(len(values)), values, color=COLORS[0]), *texts]
         artists = first.plot(view.values, ".-", color=COLORS[0])
         if view.actions is not None:
             artists += last.plot(np.ma.masked_less(view.actions, 0), ".", color=COLORS[1])

@@ -94,6 +94,8 @@ def get_cell_size(layout: StateLayout) -> int:
 
 def render_panel(layout: StateLayout, panel: Panel, view: StateView) -> Image.Image:
     """Draw each cell's color, and if there is space, its letter or action and its value."""
+    if layout.kind != "grid":
+        return _render_list(layout, view)
     size, (rows, columns), values = get_cell_size(layout), panel.cells.shape, view.values[panel.cells]
     letters = np.array(panel.letters or ["." * columns] * rows).view("U1").reshape(rows, columns)
     colors, is_floor = _map_colors(view, panel.cells), np.isin(letters, [".", "S"])
@@ -120,36 +122,27 @@ def render_panel(layout: StateLayout, panel: Panel, view: StateView) -> Image.Im
     return image
 
 
-def format_rows(layout: StateLayout, view: StateView) -> list[str]:
-    """Return the value and the action of each of the view's states."""
-    texts = [f"{value:.4g}".replace("nan", "") for value in view.values[view.states]]
-    actions = [-1] * len(texts) if view.actions is None else view.actions[view.states]
-    return [
-        f"{text}, action {layout.symbols[a]}" if a >= 0 else text
-        for text, a in zip(texts, actions, strict=True)
-    ]
-
-
 def _render_list(layout: StateLayout, view: StateView) -> Image.Image:
     """Draw a bar for each state; of a long axis, for evenly spaced states."""
-    view = view._replace(states=view.states[:: 1 + len(view.states) // 40])
-    image = Image.new("RGB", (600, _LINE_HEIGHT * max(1, len(view.states))), "white")
-    draw, lengths = ImageDraw.Draw(image), np.interp(view.values[view.states], view.limits, (10, 200))
-    rows = zip(view.states, format_rows(layout, view), _map_colors(view, view.states).tolist(), strict=True)
-    for row, (state, text, color) in enumerate(rows):
-        top = row * _LINE_HEIGHT
-        draw.rectangle((0, top, np.nan_to_num(lengths[row]), top + _LINE_HEIGHT - 3), tuple(color))
-        label = f"{layout.x_label} {layout.format_state(state)}: {text}"
+    states = view.states[:: 1 + len(view.states) // 40]
+    draw = ImageDraw.Draw(image := Image.new("RGB", (600, _LINE_HEIGHT * max(1, len(states))), "white"))
+    for row, state in enumerate(states):
+        value, top = view.values[state], row * _LINE_HEIGHT
+        label = f"{layout.x_label} {layout.format_state(state)}"
+        if np.isfinite(value):
+            box = (0, top, np.interp(value, view.limits, (10, 200)), top + _LINE_HEIGHT - 3)
+            draw.rectangle(box, tuple(_map_colors(view, state).tolist()))
+            label += f": {value:.5g}"
+        if view.actions is not None and view.actions[state] >= 0:
+            label += f", action {layout.symbols[view.actions[state]]}"
         draw.text((210, top), label, "black", _load_font(13))
     return image
 
 
-def _render_view(layout: StateLayout, view: StateView) -> Image.Image:
+def render_frame(layout: StateLayout, frame: Frame, of_visits: bool = False) -> Image.Image:
     """Arrange the panels under a title that gives the color scale."""
-    images = [
-        render_panel(layout, panel, view) if layout.kind == "grid" else _render_list(layout, view)
-        for panel in layout.panels
-    ]
+    (view,) = create_views(layout, [frame], of_visits)
+    images = [render_panel(layout, panel, view) for panel in layout.panels]
     width, height = images[0].width + 8, images[0].height + _LINE_HEIGHT
     row_count, font = math.ceil(len(images) / PANELS_PER_ROW), _load_font(13)
     title = "{}: {:.3g} (purple) to {:.3g} (yellow)".format(view.title, *view.limits)
@@ -162,11 +155,3 @@ def _render_view(layout: StateLayout, view: StateView) -> Image.Image:
         draw.text((left, top + 2), panel.title or axis_names, "black", font)
         canvas.paste(image, (left, top + _LINE_HEIGHT))
     return canvas
-
-
-def render_values(layout: StateLayout, frame: Frame) -> Image.Image:
-    return _render_view(layout, *create_views(layout, [frame]))
-
-
-def render_visits(layout: StateLayout, frame: Frame) -> Image.Image:
-    return _render_view(layout, *create_views(layout, [frame], of_visits=True))

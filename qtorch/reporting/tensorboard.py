@@ -1,13 +1,15 @@
 """TensorBoard event files. One training is one run, which holds its own hyperparameters.
 
-Summaries are built from the protocol buffers alone, because TensorBoard's helpers are slow to import.
+Only TensorBoard's protocol buffers are used: its writer and helpers take longer to import than a short run.
 """
 
 import io
 import os
+import struct
 import textwrap
 import time
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,6 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from qtorch.config.schema import Settings, serialize_settings
 from qtorch.config.toml_file import format_toml
 from qtorch.reporting.console import escape_control_characters, format_diagnosis, format_summary
-from qtorch.reporting.event_records import encode_record
 from qtorch.reporting.offline_summary import format_offline_summary
 from qtorch.storage.run_directory import report_write_errors
 from qtorch.types import Point
@@ -67,8 +68,8 @@ class EventLog:
         sizes = _truncate_event_files(directory, keep or {})
         is_empty = not any(sizes.values())
         # TensorBoard reads files in the order of their names, even if the clock was set back.
-        timestamps = [time.time(), *(_parse_timestamp(path) + 1e-3 for path in sizes)]
-        self.path = directory / EVENT_FILE_PATTERN.replace("*", f"{max(timestamps):.6f}")
+        names = [path.name.removesuffix(".qtorch") + "1.qtorch" for path in sizes]
+        self.path = directory / max([EVENT_FILE_PATTERN.replace("*", f"{time.time():.6f}"), *names])
         self._buffer = bytearray()
         self._add_event(file_version="brain.Event:2")
         if first_step or is_empty:
@@ -126,13 +127,6 @@ class EventLog:
         return {path.name: path.stat().st_size for path in self.directory.glob(EVENT_FILE_PATTERN)}
 
 
-def _parse_timestamp(path: Path) -> float:
-    try:
-        return float(path.name.removeprefix("events.out.tfevents.").removesuffix(".qtorch"))
-    except ValueError:
-        return 0.0
-
-
 def _truncate_event_files(directory: Path, sizes: Mapping[str, int]) -> dict[Path, int]:
     """Truncate the event files to `sizes`, and return their new sizes.
 
@@ -183,3 +177,25 @@ def _create_band_layout() -> Summary:
     return _create_plugin_summary(
         "custom_scalars__config__", "custom_scalars", tensor=layout.SerializeToString()
     )
+
+
+@cache
+def _create_crc_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [x >> 1 ^ 0x82F63B78 * (x & 1) for x in table]  # the reflected Castagnoli polynomial
+    return table
+
+
+def _compute_masked_crc32c(data: bytes) -> bytes:
+    crc, table = 0xFFFFFFFF, _create_crc_table()
+    for byte in data:
+        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def encode_record(data: bytes) -> bytes:
+    """Return the TFRecord framing of one event."""
+    header = struct.pack("<Q", len(data))
+    return header + _compute_masked_crc32c(header) + data + _compute_masked_crc32c(data)

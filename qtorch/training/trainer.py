@@ -13,8 +13,7 @@ from torch import Tensor
 
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
-from qtorch.evaluation.coverage import compute_coverage
-from qtorch.evaluation.exact import ExactEvaluator
+from qtorch.evaluation.exact import ExactEvaluator, compute_coverage
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.rollouts import SampledEvaluator
 from qtorch.evaluation.scoring import score_q_function

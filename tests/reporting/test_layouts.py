@@ -13,15 +13,14 @@ from qtorch.config.schema import Settings
 from qtorch.envs.loading import load_env
 from qtorch.reporting.history import Frame, find_unlearned_states
 from qtorch.reporting.layouts import create_layout
-from qtorch.reporting.policy_text import format_policy
 from qtorch.reporting.state_figures import StateFigure, animate_states
 from qtorch.reporting.state_images import (
     create_views,
     get_cell_size,
+    render_frame,
     render_panel,
-    render_values,
-    render_visits,
 )
+from qtorch.reporting.tables import format_policy
 from qtorch.spaces import Observations
 
 SPACES = {
@@ -49,7 +48,7 @@ def test_every_kind_of_space_renders_at_any_value_scale(space, kind, scale):
     indices = torch.arange(len(layout.observations))
     assert layout.kind == kind and layout.get_indices(layout.observations).equal(indices)
     frame = Frame(1, (indices + 1.0) * scale, (indices + 1) % 4 - 1, indices.float())
-    images = [render_values(layout, frame), render_visits(layout, frame)]
+    images = [render_frame(layout, frame), render_frame(layout, frame, of_visits=True)]
     if scale != 0:  # matplotlib takes most of this test's time
         images += animate_states(layout, create_views(layout, [frame], of_visits=np.isnan(scale)))
     for image in images:

@@ -8,7 +8,7 @@ from builders import Corridor
 
 from qtorch.cli.main import main
 from qtorch.reporting import progress
-from qtorch.reporting.progress_observer import ProgressObserver
+from qtorch.reporting.progress import ProgressObserver
 from qtorch.training.plan import create_plan
 
 
@@ -51,7 +51,7 @@ def test_model_is_suggested_once_for_a_table_with_slow_steps(
     plan, step = create_plan(settings), 0
     # The first intervals include 3 s of compilation each.
     clock = SimpleNamespace(monotonic=lambda: step * step_seconds + 3 * min(step // 10, 3))
-    monkeypatch.setattr("qtorch.reporting.progress_observer.time", clock)
+    monkeypatch.setattr("qtorch.reporting.progress.time", clock)
     observer = ProgressObserver(lambda *_: None)
     observer.on_start(plan.settings, plan.env_spec)
     for step in range(0, 500, 10):

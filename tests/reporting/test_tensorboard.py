@@ -17,7 +17,7 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, get_experiment
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import qtorch
-from qtorch.reporting.event_records import encode_record
+from qtorch.reporting.tensorboard import encode_record
 from qtorch.storage import run_writer
 
 
