@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.counted_model import CountedModel, Dynamics, run_sweeps
+from qtorch.agents.tabular.model_based import CountedModel, Dynamics, run_sweeps
 from qtorch.config.schema import Settings
 from qtorch.kernels.backends.selection import create_backend
 from qtorch.kernels.discretizer import Discretizer, StateIndexer, compute_states
