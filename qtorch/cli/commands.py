@@ -2,7 +2,7 @@
 
 __lazy_modules__ = [
     *(f"qtorch.api.{name}" for name in ("evaluating", "exporting", "predicting", "show", "solving", "trace")),
-    *("qtorch.experiments.registry", "qtorch.sweeps.runner", "qtorch.sweeps.best_config"),
+    *("qtorch.experiments.registry", "qtorch.sweeps.runner", "qtorch.sweeps.outputs"),
 ]
 
 import os
@@ -34,7 +34,7 @@ from qtorch.reporting.offline_summary import format_offline_summary
 from qtorch.reporting.progress import ProgressObserver, show_progress
 from qtorch.reporting.tables import format_policy
 from qtorch.storage.run_directory import format_json
-from qtorch.sweeps.best_config import BEST, get_portable_settings
+from qtorch.sweeps.outputs import BEST, get_portable_settings
 from qtorch.sweeps.runner import sweep
 from qtorch.training.custom_code import EVALUATION_USES
 

@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Mapping
 from functools import reduce
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from qtorch.kernels.random import derive_seed
 from qtorch.types import EnvRequest, StateDict, StepBuffers
 
 _ALL = slice(None)
+_BUFFERS = StepBuffers._fields[: StepBuffers._fields.index("masks")]  # those with a row for each learner
 
 
 class BatchedEnv(HostEnv):
@@ -80,16 +82,11 @@ class _Instance:
         self._declared_mode = env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(self._declared_mode or AutoresetMode.NEXT_STEP)
         self._device, self._arrays = buffers.action.device, _select_array_module(buffers.action.device)
-        rows = (
-            self._convert(x[learner]) if isinstance(x, Tensor) else x for x in buffers._replace(masks=None)
-        )
-        self._buffers: Any = StepBuffers._make(rows)
+        self._buffers = SimpleNamespace(**{x: self._convert(getattr(buffers, x)[learner]) for x in _BUFFERS})
         shape = (2, *buffers.action.shape, -1)  # the masks of `observation`, and those of `next_observation`
         self._masks = None if buffers.masks is None else self._convert(buffers.masks.view(shape)[:, learner])
-        self._elapsed, self._action_values = (
-            self._buffers.action * 0,
-            self._convert(constructor.actions.values),
-        )
+        self._elapsed = self._arrays.zeros_like(self._buffers.action)
+        self._action_values = self._convert(constructor.actions.values)
         self._repeats: Any = None  # the lanes that are resetting, and those that they repeat
         self._env_device: torch.device | None = None  # None for NumPy
         bounds = np.where(space.discrete, [space.low, space.high], [[-3e38], [3e38]])
@@ -193,14 +190,12 @@ class _Instance:
         else:
             leaves = (reduce(operator.getitem, path, observation) for path in space.paths)
             values = self._arrays.hstack([self._read(leaf, "the observation", -1) for leaf in leaves])[lanes]
-            if (
-                values.shape[1] != len(space.low)
-                or not ((self._low <= values) & (values <= self._high)).all()
-            ):
+            low, high = self._low, self._high
+            if values.shape[1] != len(low) or not ((low <= values) & (values <= high)).all():
                 raise UsageError(f"an observation is outside its space, {self._env.single_observation_space}")
             values = self._arrays.asarray(values, dtype=buffer.dtype)
             if space.finite:  # summing a single column would take as long as a small environment's step
-                digits = values - self._low
+                digits = values - low
                 values = digits[:, 0] if len(space.low) == 1 else (digits * self._strides).sum(1)
             buffer[lanes] = values
         if self._masks is not None:

@@ -44,12 +44,10 @@ class CartPole(NamedTuple):
         lever = pole_mass * half_length / total_mass
         _, velocity, angle, angular_velocity = state
         sine, cosine = sin(angle), cos(angle)
-        push = (2.0 * to_float(action) - 1.0) * (
-            force / total_mass
-        ) + lever * angular_velocity * angular_velocity * sine
-        angular_acceleration = (gravity * sine - cosine * push) / (
-            half_length * 4.0 / 3.0 - lever * cosine * cosine
-        )
+        push = (2.0 * to_float(action) - 1.0) * (force / total_mass)
+        push = push + lever * angular_velocity * angular_velocity * sine
+        inertia = half_length * 4.0 / 3.0 - lever * cosine * cosine
+        angular_acceleration = (gravity * sine - cosine * push) / inertia
         acceleration = push - lever * angular_acceleration * cosine
         state = _integrate(state, (velocity, acceleration, angular_velocity, angular_acceleration), 0.02)
         terminated = (abs(state[0]) > 2.4) | (abs(state[2]) > _MAX_POLE_ANGLE)

@@ -1,5 +1,7 @@
-"""One Gymnasium environment as the training loop sees it. Worker processes import this, without torch."""
+"""One Gymnasium environment as the training loop sees it, here or in a worker process that lacks torch."""
 
+import random
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +9,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from qtorch.envs import wrapper_statistics
+from qtorch.envs.user_code import deserialize
+from qtorch.envs.wrappers import Statistics, disable_reward_normalization, get_statistics, load_statistics
 from qtorch.errors import UsageError
 from qtorch.spaces import Actions, Observations
+from qtorch.worker_process import WorkerContext, WorkerExitError, WorkerProcess
 
 _NUMBER_TYPES = (float, int, np.float64)
 
@@ -38,7 +42,7 @@ class EncodedEnv:
     """
 
     def __init__(self, constructor: EnvConstructor, time_limit: int | None) -> None:
-        wrapper_statistics.disable_reward_normalization(env := constructor.factory(time_limit))
+        disable_reward_normalization(env := constructor.factory(time_limit))
         space, actions = constructor.observations, constructor.actions
         self.env, self._error, self._masked = env, "", constructor.masked
         self._encode = space.encode if space.source is None else space.source.encode_key
@@ -102,11 +106,73 @@ class EncodedEnv:
         self._error = self._error or "the action mask allows no action, but the episode has not terminated"
         return True
 
-    def get_statistics(self) -> wrapper_statistics.Statistics:
-        return wrapper_statistics.get_statistics(self.env)
+    def get_statistics(self) -> Statistics:
+        return get_statistics(self.env)
 
     def load_statistics(self, statistics: Mapping[str, Any], frozen: bool) -> None:
-        wrapper_statistics.load_statistics(self.env, statistics, frozen)
+        load_statistics(self.env, statistics, frozen)
 
     def close(self) -> None:
         self.env.close()
+
+
+def seed_global_generators(seed: int) -> None:
+    """`seed` is below 2^32. NumPy's seed differs, because it has the same algorithm as `random`."""
+    random.seed(seed)
+    np.random.seed(seed ^ 0x5BD1E995)
+    if torch := sys.modules.get("torch"):  # a worker process has it only if the environment imports it
+        torch.default_generator.manual_seed(seed)
+
+
+def _create_env(context: WorkerContext, constructor: bytes, time_limit: int | None, seed: int) -> Statistics:
+    seed_global_generators(seed)
+    context.state = env = EncodedEnv(deserialize(constructor), time_limit)
+    context.callback(env.close)
+    return env.get_statistics()
+
+
+def call_env(context: WorkerContext, method: str, *arguments: Any) -> Any:
+    if method == "reset":
+        seed_global_generators(arguments[0] ^ 1)  # the environment may seed its own generator with the seed
+    return getattr(context.state, method)(*arguments)
+
+
+class WorkerEnv(WorkerProcess):
+    """A proxy for an EncodedEnv. A crash is reported like invalid data.
+
+    `reset` and `step` return the result of an earlier `send(call_env, ...)`, so that all workers run at once.
+    """
+
+    def __init__(self, constructor: bytes, time_limit: int | None, seed: int) -> None:
+        super().__init__()
+        self._error = ""
+        self._statistics: Statistics = {}  # the latest that the worker returned
+        self.send(_create_env, constructor, time_limit, seed)
+
+    def _receive_or(self, result_after_crash: Any) -> Any:
+        try:
+            return self.receive()
+        except WorkerExitError as error:
+            self._error = f"{error}, in the environment"
+            return result_after_crash
+
+    def wait_until_started(self) -> None:
+        self._statistics = self._receive_or({})
+        if self._error:
+            raise UsageError(f"{self._error}'s constructor")
+
+    def reset(self, seed: int) -> tuple[Any, Any]:
+        return self._receive_or((0, True))
+
+    def step(self, action: int) -> tuple[Any, ...]:
+        return self._receive_or(None) or (0, True, 0.0, True, True, 0, True, self._error)
+
+    def get_statistics(self) -> Statistics:
+        if self._statistics and not self.pending_count:
+            self.send(call_env, "get_statistics")
+            self._statistics = self._receive_or(self._statistics)
+        return self._statistics
+
+    def load_statistics(self, statistics: Mapping[str, Any], frozen: bool) -> None:
+        self.send(call_env, "load_statistics", statistics, frozen)
+        self._receive_or(None)

@@ -94,18 +94,9 @@ def create_finite_spec(mdp: FiniteMDP, **metadata: Any) -> EnvSpec:
     dynamics: dict[torch.device, FiniteDynamics] = {}
 
     def build(request: EnvRequest) -> TensorEnv:
-        masks = None if mdp.masks is None else mdp.masks.to(request.device).contiguous()
         if request.device not in dynamics:
             dynamics[request.device] = create_finite_dynamics(mdp, request.device)
-        return TensorEnv(
-            dynamics[request.device],
-            fields["observations"],
-            mdp.actions,
-            request,
-            masks,
-            mdp.observed_masks,
-            mdp.states,
-        )
+        return TensorEnv(dynamics[request.device], fields["observations"], mdp.actions, request, mdp)
 
     observation_count = int(mdp.state_observations.max()) + 1
     fields: dict[str, Any] = {

@@ -11,16 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.envs.encoded_env import EncodedEnv, EnvConstructor
-from qtorch.envs.global_random import GLOBAL_RANDOM_LOCK, GlobalRandomStream
-from qtorch.envs.host_env import HostEnv
+from qtorch.envs.encoded_env import EncodedEnv, EnvConstructor, WorkerEnv, call_env
+from qtorch.envs.host_env import GLOBAL_RANDOM_LOCK, GlobalRandomStream, HostEnv
 from qtorch.envs.seen_states import STATE_KEY, SeenStates
 from qtorch.envs.user_code import serialize
-from qtorch.envs.workers import WorkerEnv, call_env
-from qtorch.envs.wrapper_statistics import merge_statistics
+from qtorch.envs.wrappers import merge_statistics
 from qtorch.errors import UsageError
 from qtorch.kernels.random import derive_seed
-from qtorch.types import EnvRequest, EnvSpec, StateDict, select_prefix
+from qtorch.types import EnvRequest, EnvSpec, StateDict, StepBuffers, select_prefix
 
 
 class GymnasiumVectorEnv(HostEnv):
@@ -28,7 +26,8 @@ class GymnasiumVectorEnv(HostEnv):
         super().__init__(constructor, request._replace(device=torch.device("cpu")))
         self._host_buffers = host = self.buffers
         if request.device.type != "cpu":
-            self.buffers = host._make(x.to(request.device) if isinstance(x, Tensor) else x for x in host)
+            fields: list[Any] = [x.to(request.device) if isinstance(x, Tensor) else x for x in host]
+            self.buffers = StepBuffers(*fields)
         outputs = (host.previous_observation, host.next_observation, host.reward, host.terminated, host.done)
         self._action, self._observation = _create_view(host.action), _create_view(host.observation)
         self._outputs = (self._observation, *map(_create_view, outputs))

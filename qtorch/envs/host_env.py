@@ -1,15 +1,72 @@
-"""What the vector environments that call the user's Python code have in common."""
+"""What the vector environments that call the user's Python code share: buffers, masks and random state.
 
+Some environments use the global generators instead of `self.np_random`, so those are seeded and restored.
+"""
+
+import random
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qtorch.config import limits
-from qtorch.envs.encoded_env import EnvConstructor
-from qtorch.envs.global_random import GlobalRandomStream
+from qtorch.envs.encoded_env import EnvConstructor, seed_global_generators
 from qtorch.types import EnvKernel, EnvRequest, StateDict, copy_state, create_step_buffers
+
+# A thread holds this from installing its stream until it has finished calling the environment.
+GLOBAL_RANDOM_LOCK = threading.RLock()
+
+
+class GlobalRandomStream:
+    """One vector environment's state of the global generators.
+
+    Swapping the state costs more than a typical step, so a stream stays installed until another is.
+    The caller's stream is installed again when the last other one closes.
+    """
+
+    installed: ClassVar["GlobalRandomStream"]
+    _open_streams: ClassVar[list["GlobalRandomStream"]] = []
+    _state: Any = None
+
+    def install(self, seed: int | None = None) -> None:
+        """The caller holds GLOBAL_RANDOM_LOCK. The first call needs `seed`."""
+        generator = torch.default_generator
+        GlobalRandomStream.installed._state = random.getstate(), np.random.get_state(), generator.get_state()
+        GlobalRandomStream.installed = self
+        if self not in self._open_streams:
+            self._open_streams.append(self)
+        if seed is not None:
+            seed_global_generators(seed)
+        else:
+            random.setstate(self._state[0])
+            np.random.set_state(self._state[1])
+            generator.set_state(self._state[2])
+
+    @contextmanager
+    def use(self, seed: int | None = None) -> Iterator[None]:
+        with GLOBAL_RANDOM_LOCK:
+            if seed is not None or GlobalRandomStream.installed is not self:
+                self.install(seed)
+            yield
+
+    def close(self) -> None:
+        with GLOBAL_RANDOM_LOCK:
+            self._open_streams[:] = [stream for stream in self._open_streams if stream is not self]
+            if GlobalRandomStream.installed is self:
+                (self._open_streams or [_CALLER_STREAM])[-1].install()
+
+
+GlobalRandomStream.installed = _CALLER_STREAM = GlobalRandomStream()
+
+
+@contextmanager
+def isolate_global_generators(seed: int) -> Iterator[None]:
+    with closing(GlobalRandomStream()) as stream, stream.use(seed):
+        yield
 
 
 class HostEnv:
@@ -23,9 +80,7 @@ class HostEnv:
         shape, device = (request.learner_count, request.env_count), request.device
         observations, action_count = constructor.observations, constructor.actions.size
         lanes, masks, self._seen_masks = torch.arange(shape[0] * shape[1]).view(shape), None, None
-        if (
-            constructor.masked
-        ):  # the first L·N rows are for `observation`, and the rest for `next_observation`
+        if constructor.masked:  # L·N rows for `observation`, and then L·N for `next_observation`
             masks = torch.ones(2 * lanes.numel(), action_count, dtype=torch.bool, device=device)
             if 0 < observations.size * action_count <= limits.TABLE_CELLS:
                 self._seen_masks = masks.new_zeros(observations.size, action_count)

@@ -18,8 +18,8 @@ from qtorch.envs.batched_env import BatchedEnv
 from qtorch.envs.encoded_env import EnvConstructor
 from qtorch.envs.fingerprint import compute_fingerprint
 from qtorch.envs.finite_dynamics import create_finite_spec
-from qtorch.envs.global_random import isolate_global_generators
 from qtorch.envs.gymnasium_env import GymnasiumVectorEnv
+from qtorch.envs.host_env import isolate_global_generators
 from qtorch.envs.recognition import create_tensor_spec, get_family
 from qtorch.envs.sources import Source, resolve_source
 from qtorch.envs.user_code import get_signature

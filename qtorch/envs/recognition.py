@@ -91,9 +91,8 @@ def create_tensor_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
             return _create_frozen_lake_spec(env, fields)
         case CliffWalkingEnv(shape=(height, width)):
             rows = ["." * width] * (height - 1) + ["S" + "T" * (width - 2) + "G"]
-            mdp = FiniteMDP.from_table(
-                env.P, env.initial_state_distrib, goals=np.arange(env.nS) == env.nS - 1
-            )
+            goals = np.arange(env.nS) == env.nS - 1
+            mdp = FiniteMDP.from_table(env.P, env.initial_state_distrib, goals=goals)
             return create_finite_spec(mdp, **fields | _describe_grid(rows, _CLIFF_MOVES, width + 1))
         case TaxiEnv() if not env.fickle_passenger:  # that changes the destination, which P does not show
             masks = [env.action_mask(state) for state in env.P]
@@ -101,10 +100,8 @@ def create_tensor_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
             return create_finite_spec(mdp, **fields)
         case BlackjackEnv():
             return create_finite_spec(create_blackjack_mdp(env.natural, env.sab), **fields)
-        case GridEnv():
-            return create_finite_spec(
-                env.mdp, **fields | _describe_grid(env.map.rows, MOVES, env.map.distance)
-            )
+        case GridEnv(map=grid):
+            return create_finite_spec(env.mdp, **fields | _describe_grid(grid.rows, MOVES, grid.distance))
         case CartPoleEnv():
             dynamics = physics.CartPole(bool(env._sutton_barto_reward))
         case MountainCarEnv():
@@ -116,8 +113,8 @@ def create_tensor_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
     if not all(np.array_equal(getattr(env, name, math.nan), x) for name, x in _CONSTANTS[type(env)].items()):
         return None
     build = partial(TensorEnv, dynamics, fields["observations"], fields["actions"].size)
-    goals = None if isinstance(env, CartPoleEnv) else torch.ones(1, dtype=torch.bool)
-    return EnvSpec(build=build, goals=goals, **fields)
+    is_success = None if isinstance(env, CartPoleEnv) else torch.ones(1, dtype=torch.bool)
+    return EnvSpec(build=build, goals=is_success, **fields)
 
 
 def _is_patched(env: gymnasium.Env) -> bool:

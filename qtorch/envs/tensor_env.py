@@ -8,6 +8,7 @@ from torch import Tensor
 from qtorch.errors import require_indices
 from qtorch.kernels.primitives import Batch, Value, iterate_lanes, load, store, where
 from qtorch.kernels.random import advance_counter, create_counters
+from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.spaces import Observations
 from qtorch.types import EnvKernel, EnvRequest, StateDict, StepBuffers, copy_state, create_step_buffers
 
@@ -63,22 +64,18 @@ class TensorEnv:
         observations: Observations,
         action_count: int,
         request: EnvRequest,
-        state_masks: Tensor | None = None,
-        observation_masks: Tensor | None = None,
-        state_count: int = 0,  # if a state is an index
+        mdp: FiniteMDP | None = None,  # if a state is an index
     ) -> None:
-        self._shape, self._device = (request.learner_count, request.env_count), request.device
-        self._observation_masks, self._state_count = observation_masks, state_count
+        self._shape, self._device, self._mdp = (request.learner_count, request.env_count), request.device, mdp
         self.errors: dict[int, str] = {}
-        self.buffers = create_step_buffers(
-            self._shape, observations, action_count, state_masks, request.device
-        )
+        masks = None if mdp is None or mdp.masks is None else mdp.masks.to(request.device).contiguous()
+        self.buffers = create_step_buffers(self._shape, observations, action_count, masks, request.device)
         counters = torch.zeros_like(self.buffers.action)
         example = dynamics.sample_start(counters[:1, :1])
         is_vector = isinstance(example, tuple)
         state = self.buffers.reward.new_zeros(*self._shape, len(example)) if is_vector else counters.clone()
         time_limit = request.time_limit or 2**62
-        self._kernel = TensorEnvKernel(dynamics, state, counters.clone(), counters, time_limit, state_masks)
+        self._kernel = TensorEnvKernel(dynamics, state, counters.clone(), counters, time_limit, masks)
         self.kernel: EnvKernel | None = self._kernel
         self.reset(request.seed)
 
@@ -95,19 +92,16 @@ class TensorEnv:
         return {}
 
     def get_known_masks(self) -> Tensor | None:
-        return self._observation_masks
+        return None if self._mdp is None else self._mdp.observed_masks
 
     def state_dict(self) -> StateDict:
-        return {
-            "state": self._kernel.state,
-            "elapsed": self._kernel.elapsed,
-            "counters": self._kernel.counters,
-        }
+        kernel = self._kernel
+        return {"state": kernel.state, "elapsed": kernel.elapsed, "counters": kernel.counters}
 
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self.state_dict(), state)
-        if self._state_count:
-            require_indices("env.state", self._kernel.state, self._state_count)
+        if self._mdp is not None:
+            require_indices("env.state", self._kernel.state, self._mdp.states)
         self._kernel.set_state(self.buffers, None, load(self._kernel.state, None))
 
     def close(self) -> None:

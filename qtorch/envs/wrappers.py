@@ -1,4 +1,4 @@
-"""Wrapping an environment: `--reset-option`, `--wrapper`, `--observation-key` and the time limit."""
+"""Wrapping an environment as the settings ask, its time limit, and the statistics of normalizing wrappers."""
 
 import ast
 import math
@@ -8,13 +8,16 @@ from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
 from qtorch.config.parsing import is_serializable, parse_literal, require_known
 from qtorch.envs.user_code import get_signature, import_object, is_class_file
 from qtorch.errors import UsageError
 from qtorch.spaces.observations import get_subspaces
+
+type Statistics = dict[str, np.ndarray]  # "0.mean", "0.var", "0.count", "1.mean", ..., from the outside in
 
 
 def walk_wrappers(env: gymnasium.Env) -> Iterator[Any]:
@@ -130,3 +133,57 @@ def create_wrapped_env(factory: Callable, wrappers: list[Callable], time_limit: 
         if not isinstance(env := wrapper(env), gymnasium.Env):
             raise UsageError(f"--wrapper returned a {type(env).__name__}, which is not a gymnasium.Env")
     return set_time_limit(env, time_limit)
+
+
+def _find_normalizers(env: gymnasium.Env) -> Iterator[tuple[Any, Any]]:
+    """Yield each normalizing wrapper, with its RunningMeanStd.
+
+    A policy depends on these statistics, so a run stores them and evaluation freezes them.
+    """
+    for layer in walk_wrappers(env):
+        if isinstance(layer, NormalizeObservation):
+            yield layer, layer.obs_rms
+        elif isinstance(layer, NormalizeReward):
+            yield layer, layer.return_rms
+
+
+def disable_reward_normalization(env: gymnasium.Env) -> None:
+    """Keep returns in the environment's unit: no agent depends on the unit, and scores must be comparable.
+
+    A NormalizeReward inside another reward wrapper stays, because that wrapper may depend on its scale.
+    """
+    for layer in walk_wrappers(env):
+        if isinstance(layer, gymnasium.RewardWrapper):
+            return
+        if isinstance(layer, NormalizeReward):
+            layer.update_running_mean, layer.epsilon, layer.return_rms.var = False, 0.0, np.float64(1)
+
+
+def get_statistics(env: gymnasium.Env) -> Statistics:
+    return {
+        f"{index}.{name}": np.array(getattr(moments, name), float)
+        for index, (_, moments) in enumerate(_find_normalizers(env))
+        for name in ("mean", "var", "count")
+    }
+
+
+def load_statistics(env: gymnasium.Env, statistics: Mapping[str, Any], frozen: bool) -> None:
+    """A wrapper that has no entry in `statistics` is left unchanged."""
+    for index, (layer, moments) in enumerate(_find_normalizers(env)):
+        if f"{index}.mean" in statistics:
+            for name in ("mean", "var", "count"):
+                setattr(moments, name, np.asarray(statistics[f"{index}.{name}"], float).copy())
+            layer.update_running_mean &= not frozen
+
+
+def merge_statistics(copies: Sequence[Statistics]) -> Statistics:
+    """Pool the moments of several copies. The count is their mean, because each copy loads it again."""
+    merged = {}
+    for index in range(len(copies[0]) // 3):
+        mean, variance, count = (
+            np.stack([copy[f"{index}.{name}"] for copy in copies]) for name in ("mean", "var", "count")
+        )
+        merged[f"{index}.mean"] = pooled_mean = np.average(mean, 0, count)
+        merged[f"{index}.var"] = np.average(variance + (mean - pooled_mean) ** 2, 0, count)
+        merged[f"{index}.count"] = count.mean()
+    return merged

@@ -15,7 +15,7 @@ from qtorch.reporting.console import format_table
 from qtorch.reporting.plots import Line, create_subfigures, plot_lines
 from qtorch.reporting.state_figures import StateFigure
 from qtorch.reporting.state_images import create_views
-from qtorch.sweeps.statistics import compute_margin_of_error
+from qtorch.sweeps.results import compute_margin_of_error
 
 train = partial(training.train, save=False)
 

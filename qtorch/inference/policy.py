@@ -11,7 +11,7 @@ from torch import Tensor
 from qtorch.agents.factory import AgentFactory
 from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.envs.seen_states import SeenStates
-from qtorch.envs.wrapper_statistics import load_statistics
+from qtorch.envs.wrappers import load_statistics
 from qtorch.errors import UsageError
 from qtorch.inference.prediction import read_states
 from qtorch.kernels.backends.eager import EagerBackend

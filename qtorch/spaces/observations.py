@@ -48,11 +48,7 @@ def _walk_leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any, A
         for key, part in get_subspaces(space).items():
             yield from _walk_leaves(part, [*path, key])
     else:
-        raise _UnsupportedSpaceError(type(space).__name__)
-
-
-class _UnsupportedSpaceError(Exception):
-    """Its argument is the name of the space's class."""
+        raise NotImplementedError(type(space).__name__)
 
 
 def get_subspaces(space: spaces.Space) -> dict[Any, spaces.Space]:
@@ -65,7 +61,7 @@ def get_subspaces(space: spaces.Space) -> dict[Any, spaces.Space]:
 def _format_remedy(space: spaces.Space) -> str:
     flags = []
     for key, part in get_subspaces(space).items():
-        with suppress(_UnsupportedSpaceError):
+        with suppress(NotImplementedError):
             flags += [f"--observation-key {shlex.quote(str(key))}"] * bool(list(_walk_leaves(part, [])))
     if flags:
         return f"keep the supported entries, or some of them, with {' '.join(flags)}"
@@ -92,21 +88,17 @@ class Observations:
     dtype: str = "float32"  # the common type of the raw arrays
     # If set, this is a range of indices, which are assigned to the observations of `source` as they occur.
     source: "Observations | None" = None
-    arrays: list[list[Any]] = field(
-        default_factory=list
-    )  # the shape and dtype of each array of a nested space
+    arrays: list[list[Any]] = field(default_factory=list)  # a nested space's shapes and dtypes
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", list(self.shape) or [len(self.low)])
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Observations)
-            and (self.paths, self.discrete, self.source) == (other.paths, other.discrete, other.source)
-            and np.array_equal(
-                _mark_unbounded([self.low, self.high]), _mark_unbounded([other.low, other.high])
-            )
-        )
+        if not isinstance(other, Observations):
+            return False
+        same_bounds = np.array_equal(*(_mark_unbounded([each.low, each.high]) for each in (self, other)))
+        get_structure = operator.attrgetter("paths", "discrete", "source")
+        return same_bounds and get_structure(self) == get_structure(other)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Observations":
@@ -122,11 +114,11 @@ class Observations:
             return space
         try:
             leaves = list(_walk_leaves(space, []))
-        except _UnsupportedSpaceError as name:
+        except NotImplementedError as name:
             remedy = _format_remedy(space)
             raise UsageError(f"observations of type {name} are not supported; {remedy}") from None
-        arrays = zip(*(np.broadcast_arrays(*leaf[2:]) for leaf in leaves), strict=True)
-        columns = [[value for array in each for value in array.ravel().tolist()] for each in arrays]
+        bounds = zip(*(np.broadcast_arrays(*leaf[2:]) for leaf in leaves), strict=True)
+        columns = [[value for array in each for value in array.ravel().tolist()] for each in bounds]
         low, high, discrete = columns or ([], [], [])
         if not low:
             raise UsageError(f"the space {space} is empty; a space needs at least one value")
@@ -280,41 +272,21 @@ class _VectorEncoder:
             True: (low - margin * (1 + abs(low)), high + margin * (1 + abs(high))),
             False: (np.where(discrete, low, -_MAX_FLOAT32), np.where(discrete, high, _MAX_FLOAT32)),
         }
-        self.checks: dict[tuple[np.dtype, bool], tuple[Any, Any] | None] = {}
+        self.bound_lists = {strict: np.array(pair).tolist() for strict, pair in self.bounds.items()}
+        self.includes_uint8 = low.max() <= 0 and high.min() >= 255  # an image then needs no check
 
     def encode(self, raw: Any, strict: bool) -> np.ndarray:
-        values = np.asarray(raw) if self.is_array else _concatenate_leaves(raw, self.paths)
-        values, count = values if values.ndim == 1 else values.ravel(), self.column_count
-        if len(values) != count:
+        values = np.asarray(raw).ravel() if self.is_array else _concatenate_leaves(raw, self.paths)
+        count, kind = self.column_count, values.dtype.kind
+        if len(values) != count or kind not in "biuf":
             raise ValueError
-        key = values.dtype, strict
-        if key not in self.checks:
-            self.checks[key] = self._create_check(*key)
-        if check := self.checks[key]:
-            low, high = check
-            if count <= _MAX_PYTHON_COLUMNS:
-                items = values.tolist()
-                inside = all(map(operator.le, low, items)) and all(map(operator.le, items, high))
-            else:
-                inside = np.count_nonzero(low <= values) == count == np.count_nonzero(values <= high)
-            if not inside:
-                raise ValueError
-            if self.discrete_columns is not None and values.dtype.kind == "f":
-                categories = values[self.discrete_columns]
-                if np.count_nonzero(categories != np.rint(categories)):
-                    raise ValueError
+        if count <= _MAX_PYTHON_COLUMNS:
+            (low, high), items = self.bound_lists[strict], values.tolist()
+            is_inside = all(map(operator.le, low, items)) and all(map(operator.le, items, high))
+        elif not (is_inside := self.includes_uint8 and values.dtype == np.uint8):
+            low, high = self.bounds[strict]
+            is_inside = np.count_nonzero(low <= values) == count == np.count_nonzero(values <= high)
+        has_categories = kind == "f" and self.discrete_columns is not None
+        if not is_inside or (has_categories and np.count_nonzero(values[self.discrete_columns] % 1)):
+            raise ValueError
         return values.astype(self.dtype)
-
-    def _create_check(self, dtype: np.dtype, strict: bool) -> tuple[Any, Any] | None:
-        """Return the bounds in the form that is fastest to compare; None if the dtype cannot exceed them."""
-        low, high = self.bounds[strict]
-        if dtype.kind not in "biuf":
-            raise TypeError
-        if dtype.kind != "f":
-            minimum, maximum = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            if float(low.max()) <= minimum and maximum <= float(high.min()):
-                return None
-        if self.column_count <= _MAX_PYTHON_COLUMNS:
-            return low.tolist(), high.tolist()
-        common_type = np.result_type(dtype, np.float32)
-        return low.astype(common_type), high.astype(common_type)

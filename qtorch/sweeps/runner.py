@@ -1,6 +1,6 @@
 """`qtorch.sweep`: train every combination of some settings over many seeds, and store each job's results."""
 
-__lazy_modules__ = ["qtorch.sweeps.best_config", "qtorch.sweeps.exports", "qtorch.sweeps.figures"]
+__lazy_modules__ = ["qtorch.sweeps.outputs"]  # with save=False, neither matplotlib nor TensorBoard loads
 
 import signal
 import threading
@@ -19,16 +19,20 @@ from qtorch.errors import UsageError
 from qtorch.reporting.console import quote_argument
 from qtorch.storage.run_directory import PathLike
 from qtorch.sweeps.axes import VaryArgument, parse_axes
-from qtorch.sweeps.best_config import train_best_config
-from qtorch.sweeps.directory import JOBS, open_sweep_directory, read_job_results, write_job_results
-from qtorch.sweeps.dispatch import ExecutorLostError, open_dispatcher, run_jobs
-from qtorch.sweeps.exports import write_tables, write_tensorboard_runs
-from qtorch.sweeps.figures import write_figures
+from qtorch.sweeps.directory import (
+    JOBS,
+    create_manifest,
+    list_vary_flags,
+    open_sweep_directory,
+    read_job_results,
+    restore_request,
+    write_job_results,
+)
+from qtorch.sweeps.dispatch import ExecutorLostError, ProgressTracker, open_dispatcher, run_jobs
 from qtorch.sweeps.grid import Job, create_configurations, partition_jobs
 from qtorch.sweeps.jobs import ProgressCallback, ShardResult
-from qtorch.sweeps.manifest import create_manifest, list_vary_flags, restore_request
+from qtorch.sweeps.outputs import train_best_config, write_figures, write_tables, write_tensorboard_runs
 from qtorch.sweeps.results import Outcome, Sweep, rank_outcomes
-from qtorch.sweeps.scheduling import ProgressTracker
 
 
 def sweep(

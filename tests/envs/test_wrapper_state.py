@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 import qtorch
-from qtorch.envs.wrapper_statistics import merge_statistics
+from qtorch.envs.wrappers import merge_statistics
 
 
 class Threshold(gymnasium.Env):

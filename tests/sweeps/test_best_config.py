@@ -65,7 +65,7 @@ def test_failure_to_train_best_keeps_the_results(monkeypatch):
     def fail(**settings):
         raise qtorch.UsageError("the values diverged")
 
-    monkeypatch.setattr("qtorch.sweeps.best_config.train", fail)
+    monkeypatch.setattr("qtorch.sweeps.outputs.train", fail)
     result = qtorch.sweep({"gamma": [0.9]}, env="grid", out="s", **SMALL)
     assert result.best_failure_reason == "the values diverged"
     assert Path("s/results.csv").exists() and not list(Path("s").glob("best*"))

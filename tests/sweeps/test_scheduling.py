@@ -2,16 +2,16 @@ import pytest
 from builders import Corridor
 
 import qtorch
-from qtorch.sweeps import scheduling
+from qtorch.sweeps import dispatch
+from qtorch.sweeps.dispatch import count_workers
 from qtorch.sweeps.grid import Job
 from qtorch.sweeps.jobs import run_serialized_job, serialize_job
-from qtorch.sweeps.scheduling import count_workers
 from qtorch.training.plan import create_plan
 
 
 @pytest.fixture(autouse=True)
 def use_eight_cores(monkeypatch):
-    monkeypatch.setattr(scheduling, "count_threads", lambda settings: settings.threads or 8)
+    monkeypatch.setattr(dispatch, "count_threads", lambda settings: settings.threads or 8)
 
 
 @pytest.mark.parametrize(

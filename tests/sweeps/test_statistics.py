@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qtorch.sweeps.statistics import (
+from qtorch.sweeps.results import (
     compute_bootstrap_interval,
     compute_interquartile_mean,
     compute_margin_of_error,

@@ -1,0 +1,197 @@
+"""What a finished sweep writes: CSV files, TensorBoard runs, figures, and the run best/."""
+
+import itertools
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qtorch.api.training import train
+from qtorch.config.schema import CODE_SETTINGS, Overrides, Settings
+from qtorch.config.toml_file import format_toml
+from qtorch.reporting.plots import (
+    COLORS,
+    Line,
+    create_figure,
+    escape_label,
+    plot_lines,
+    save_figure,
+    select_step_scale,
+)
+from qtorch.reporting.tensorboard import EVENT_FILE_PATTERN, EventLog
+from qtorch.storage.csv_file import write_csv
+from qtorch.storage.run_directory import CONFIG, create_subdirectory, report_write_errors, sanitize_file_name
+from qtorch.storage.run_writer import write_config
+from qtorch.sweeps.axes import Axes, format_assignments, format_value, is_unused
+from qtorch.sweeps.grid import Configuration, format_error
+from qtorch.sweeps.jobs import ProgressCallback, ProgressReporter
+from qtorch.sweeps.results import CURVE_COLUMNS, Outcome, Sweep, compute_margin_of_error
+from qtorch.training.plan import create_plan
+from qtorch.types import Point
+
+_MAX_LINES = len(COLORS)
+_MAX_TICKS = 10
+_MIN_EXACT_LEARNERS = 20
+BEST = "best"
+
+
+def _format_cell(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(float(value)).removesuffix(".0") if value == value else ""
+    return format_value(value)
+
+
+def _iterate_curve_rows(sweep: Sweep) -> Iterator[list[Any]]:
+    yield [*sweep.axis_columns, *CURVE_COLUMNS]
+    for outcome in sweep.outcomes:
+        for tag, (steps, mean, deviation, counts) in outcome.curve_arrays.items():
+            margin = compute_margin_of_error(deviation, counts)
+            table = np.stack([steps, mean, deviation, mean - margin, mean + margin, counts], 1)
+            yield from ([*outcome.varied.values(), tag, *values] for values in table.tolist())
+
+
+def write_tables(sweep: Sweep, directory: Path) -> None:
+    for name, rows in (("results.csv", sweep.iterate_rows()), ("curves.csv", _iterate_curve_rows(sweep))):
+        write_csv(directory / name, (map(_format_cell, row) for row in rows))
+
+
+def write_tensorboard_runs(sweep: Sweep, directory: Path, outcomes: Sequence[Outcome]) -> None:
+    """Write a run for each valid configuration, numbered in the order of `outcomes`."""
+    for number, outcome in enumerate(outcomes, 1):
+        if (plan := outcome.configuration.plan) is None:
+            continue
+        name = sanitize_file_name(outcome.label.replace(" ", ""))
+        run_directory = create_subdirectory(directory, f"{number}_{name}")
+        write_config(run_directory, get_portable_settings(plan.settings), plan.env_spec)
+        # HParams opens on at most five settings, so it gets only the varied ones; the Text tab has all.
+        varied = {key: x if type(x) in (int, float) else format_value(x) for key, x in outcome.varied.items()}
+        event_log = EventLog(run_directory, plan.settings, hyperparameters=varied)
+        points_by_step: dict[int, dict[str, Point]] = defaultdict(dict)
+        for tag, points in outcome.curves.items():
+            for point in points:
+                points_by_step[point[0]][tag] = point
+        for step in sorted(points_by_step):
+            event_log.add_scalars(points_by_step[step])
+        event_log.add_text("summary", max(points_by_step, default=0), sweep.format_outcomes([outcome]))
+        event_log.flush()
+
+
+def write_figures(sweep: Sweep, directory: Path) -> None:
+    outcomes = [outcome for outcome in sweep.outcomes if len(outcome.scores)]
+    _write_curves(outcomes, directory)
+    _write_sensitivity(outcomes, sweep.axes, directory)
+
+
+def _create_curve_line(outcome: Outcome, tag: str) -> Line:
+    steps, mean, deviation, counts = outcome.curve_arrays.get(tag, np.empty((4, 0)))
+    return Line(steps, mean, compute_margin_of_error(deviation, counts))
+
+
+def _has_exact_curve(outcome: Outcome) -> bool:
+    """An exact curve of a few learners says less than a sampled curve of all."""
+    array = outcome.curve_arrays.get("exact/return")
+    return array is not None and array[3].min() >= min(len(outcome.scores), _MIN_EXACT_LEARNERS)
+
+
+def _write_curves(outcomes: Sequence[Outcome], directory: Path) -> None:
+    selection = f"the best {_MAX_LINES} of {len(outcomes)} configurations; " * (len(outcomes) > _MAX_LINES)
+    figure, panels = create_figure(2, title=f"Learning curves ({selection}bands: 95% interval of the mean)")
+    outcomes = outcomes[:_MAX_LINES]
+    is_exact = all(map(_has_exact_curve, outcomes))
+    greedy, exploring = (
+        {outcome.label: _create_curve_line(outcome, tag) for outcome in outcomes}
+        for tag in ("exact/return" if is_exact else "greedy/return", "exploring/return")
+    )
+    plot_lines(panels[0], greedy, "environment steps", f"greedy return, {'exact' if is_exact else 'sampled'}")
+    plot_lines(panels[1], exploring, "environment steps", "exploring return")
+    select_step_scale(panels, greedy.values())
+    panels[0].legend([], [], frameon=False)  # the second panel's legend applies to both
+    save_figure(figure, directory / "curves.png")
+    figure.set_layout_engine("none")  # reuse the layout, which is most of the drawing time
+    save_figure(figure, directory / "curves.pdf")
+
+
+def _matches(outcome: Outcome, name: str, value: Any) -> bool:
+    """An agent that does not use a setting has the same score at all of its values."""
+    return repr(outcome.varied[name]) == repr(value) or is_unused(name, outcome.varied[name])
+
+
+def _create_sensitivity_lines(outcomes: Sequence[Outcome], name: str, values: list[Any]) -> dict[str, Line]:
+    """Return the score against one axis, for the best combinations of the other axes."""
+    lines: dict[str, Line] = {}
+    plotted: set[Outcome] = set()
+    # Configurations that use every setting come first, since their lines include the others.
+    for reference in sorted(outcomes, key=lambda outcome: sum(v is None for v in outcome.varied.values())):
+        if reference in plotted or len(lines) == _MAX_LINES:
+            continue
+        fixed = {key: value for key, value in reference.varied.items() if key != name}
+        group = [each for each in outcomes if all(_matches(each, *item) for item in fixed.items())]
+        plotted.update(group)
+        by_value = {repr(each.varied[name]): each for each in group}
+        unaffected = by_value.get("None") if is_unused(name, None) else None
+        selected = {
+            x: each for x, value in enumerate(values) if (each := by_value.get(repr(value), unaffected))
+        }
+        x, mean, low, high = np.array([(x, each.mean, *each.interval) for x, each in selected.items()]).T
+        lines[format_assignments(fixed) or "mean"] = Line(x, mean, np.array([mean - low, high - mean]))
+    return lines
+
+
+def _write_sensitivity(outcomes: Sequence[Outcome], axes: Axes, directory: Path) -> None:
+    figure, panels = create_figure(len(axes), title="Sensitivity (bands: 95% bootstrap interval)")
+    for panel, (name, values) in zip(panels, axes.items(), strict=True):
+        lines = _create_sensitivity_lines(outcomes, name, values)
+        plot_lines(panel, lines, name, "final greedy return")
+        ticks = range(0, len(values), -(-len(values) // _MAX_TICKS))
+        panel.set_xticks(ticks, [escape_label(format_value(values[index])[:20]) for index in ticks])
+    save_figure(figure, directory / "sensitivity.png")
+
+
+def _resolve_files(values: Overrides) -> dict[str, Any]:
+    """Return the settings that can name code, with the path in each `file.py:Name` made absolute."""
+
+    def resolve(value: Any) -> Any:
+        if isinstance(value, str) and ".py:" in value:
+            stem, _, attribute = value.partition(".py:")
+            return f"{Path(f'{stem}.py').expanduser().absolute()}:{attribute}"
+        return tuple(map(resolve, value)) if isinstance(value, tuple) else value
+
+    return {name: resolve(values[name]) for name in CODE_SETTINGS if name in values}
+
+
+def get_portable_settings(settings: Settings) -> Settings:
+    """Return settings whose files can be found from any working directory."""
+    return replace(settings, **_resolve_files(vars(settings)))
+
+
+def train_best_config(directory: Path, best_config: Configuration, report_progress: ProgressCallback) -> str:
+    """Train one new learner into best/, whose score has no selection bias. Return any failure reason."""
+    plan = best_config.get_plan()
+    overrides: dict[str, Any] = best_config.overrides | {"seeds": 1, "num_envs": plan.settings.num_envs}
+    overrides |= {"map": plan.settings.map} if plan.settings.map else {}
+    settings = get_portable_settings(create_plan(overrides, plan.env_spec).settings)
+    best, partial, config = directory / BEST, directory / f"{BEST}.partial", directory / CONFIG
+    with report_write_errors(best):
+        if best.exists():
+            if config.exists() and config.read_bytes() == format_toml(settings).encode():
+                return ""
+            # Another configuration is best now. The user may have extended the earlier run, so it stays.
+            names = (directory / f"{BEST}.previous{number}" for number in itertools.count(1))
+            best.rename(next(name for name in names if not name.exists()))
+        write_config(directory, settings, plan.env_spec)
+        shutil.rmtree(partial, ignore_errors=True)
+    try:
+        overrides |= _resolve_files(overrides)
+        train(out=partial, observers=[ProgressReporter(report_progress)], **overrides)
+        for path in list(partial.glob(EVENT_FILE_PATTERN)):  # TensorBoard has this configuration already
+            path.unlink()
+        partial.rename(best)
+    except Exception as error:  # the sweep's results stand without this run
+        return format_error(error)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return ""
