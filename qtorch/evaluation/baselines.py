@@ -120,7 +120,8 @@ def evaluate_baselines(
     # On the Gymnasium backend, the user's rule may take half of the remaining steps.
     remaining = int(rollouts.TOTAL_STEP_FRACTION * training_steps) - eval_steps
     remaining = _UNLIMITED if settings.final_episodes else remaining
-    settings = replace(settings, device="cpu", workers=False, eval_episodes=count, final_episodes=count)
+    workers = settings.workers and not rule  # a rule reads the raw observations, in this process
+    settings = replace(settings, device="cpu", workers=workers, eval_episodes=count, final_episodes=count)
     sampler, result = _Sampler(env_spec, settings, rule, seed), defaultdict[str, Any](dict)
 
     def add_baseline(name: str, policy: str | int, step_limit: int) -> None:

@@ -78,7 +78,7 @@ def test_workers_start_once_without_torch_and_give_the_same_result():
     assert {name: x.tolist() for name, x in actual.wrapper_state.items()} == {
         name: x.tolist() for name, x in expected.wrapper_state.items()
     }
-    assert len(set(read_worker_ids())) == 3  # two for training, and one for all evaluations
+    assert len(set(read_worker_ids())) == 4  # two train, one evaluates, and one plays the baselines
     assert not any(map(is_running, read_worker_ids()))
 
 
