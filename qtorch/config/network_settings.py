@@ -56,6 +56,9 @@ class NetworkSettings:
     n_step_end: int | None = declare_setting(None, make_integer_parser(1, 100), "mlp", "K",
         "--n-step falls linearly to K over 3/4 of the budget; given alone, --n-step is constant",
         requires="interaction")
+    steady_n_step: int = declare_setting(1, make_integer_parser(1, 100), "mlp", "K",
+        "--n-step falls only to K while all rewards are equal, and further the more they vary",
+        requires="interaction")
     max_regret: float | None = declare_setting(None, make_number_parser(0), "mlp", "X",
         "the sum also stops before an action that is now worse than the best by X mean absolute TD errors",
         requires="interaction")

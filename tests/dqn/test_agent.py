@@ -238,7 +238,7 @@ def test_a_larger_budget_never_has_far_fewer_updates(env):
 def test_defaults_follow_the_updates_that_the_users_n_leaves():
     env_spec = load_env({"env": "CartPole-v1"})
     few, many = (MLP.get_defaults({"steps": 160_000, "num_envs": count}, env_spec) for count in (200, 4))
-    assert (few["hidden"], few["n_step_end"], many["hidden"], many["n_step_end"]) == (
+    assert (few["hidden"], few["steady_n_step"], many["hidden"], many["steady_n_step"]) == (
         (64, 64),
         20,
         (128, 128),

@@ -60,6 +60,17 @@ def test_n_step_falls_linearly_over_three_quarters_of_the_budget():
     assert discounts[2:] == [0.125] * 3 + [0.25] * 6 + [0.5] * 2
 
 
+@pytest.mark.parametrize(
+    ("rewards", "length"), [([8, 8], 3), ([1, 2], 3), ([1, 3], 2), ([0, 8], 1), ([0, 0], 1)]
+)
+def test_n_step_stays_high_while_the_rewards_are_steady(rewards, length):
+    """3 · (mean² / mean square)² is 3, 2.43, 1.92 and 0.75, and is rounded up."""
+    replay = make_replay(n_step_end=1, steady_n_step=3, steps=4)
+    for state in range(6):
+        replay.add(make_transition(state, 0, rewards[state % 2], state + 1))
+    assert get_discount(replay, 0) == 0.5**length
+
+
 def test_schedule_of_n_counts_the_steps_that_a_checkpoint_left_out():
     replay, restored = (make_replay(n_step_end=1, steps=16, replay_size=20) for _ in range(2))
     for state in range(8):

@@ -30,6 +30,7 @@ def _create_replay(setup: Setup) -> ReplayBuffer:
         "n_step": settings.n_step,
         "n_step_end": n_step_end,
         "n_step_decay": (settings.n_step - n_step_end) / (_N_STEP_DECAY_FRACTION * vector_step_count),
+        "steady_n_step": settings.steady_n_step,
         "masked": setup.masked,
         "device": setup.device,
         "generator": setup.dice.generator,

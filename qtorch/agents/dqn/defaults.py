@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from qtorch.agents.definition import AgentDefinition
 from qtorch.agents.dqn.agent import DqnAgent
 from qtorch.agents.dqn.layers import choose_channels
@@ -39,9 +41,9 @@ def _choose_env_count(steps: int, env_spec: EnvSpec) -> int:
     return next((each for each in range(count, count * 4 // 5, -1) if steps % each == 0), count)
 
 
-def _interpolate(update_count: float, few: float, many: float) -> float:
-    """From `few` at up to 3,000 updates to `many` from 6,000, linearly in their logarithm."""
-    return few + (many - few) * min(max(math.log2(update_count / 3000), 0), 1)
+def _interpolate(update_count: float, *values: float) -> float:
+    """`values` apply at 3,000 updates or fewer, at 6,000, and at 10,000 or more."""
+    return float(np.interp(update_count, (3000, 6000, 10_000), values))
 
 
 def _get_network_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: float) -> dict[str, Any]:
@@ -55,8 +57,9 @@ def _get_network_defaults(overrides: Overrides, env_spec: EnvSpec, update_count:
     defaults = {"quantiles": 32} if overrides.get("loss") == "quantile" else {}
     if images and ("channels" in overrides or "hidden" not in overrides):
         return defaults | _IMAGE_DEFAULTS | {"channels": min(map(choose_channels, images), key=len)}
-    width = 16 * round(_interpolate(update_count, 64, 128) / 16)
-    return defaults | {"hidden": (width, width), "alpha": round(_interpolate(update_count, 0.003, 0.002), 4)}
+    width = 16 * round(_interpolate(update_count, 64, 64, 128) / 16)
+    alpha = round(_interpolate(update_count, 0.003, 0.003, 0.002), 4)
+    return defaults | {"hidden": (width, width), "alpha": alpha}
 
 
 def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: float) -> dict[str, Any]:
@@ -65,10 +68,11 @@ def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: 
         return {}
     if "episodes" in overrides:  # the budget has no known length in steps
         return {"n_step": 3}
-    n_step = round(_interpolate(update_count, 20, 10))
+    n_step = round(_interpolate(update_count, 20, 20, 10))
     if detect_images(env_spec.observations):  # it keeps gaining from long returns
         return {"n_step": n_step}
-    return {"n_step": n_step, "n_step_end": round(_interpolate(update_count, 20, 1))}
+    steady_n_step = 1 if "n_step_end" in overrides else round(_interpolate(update_count, 20, 10, 1))
+    return {"n_step": n_step, "n_step_end": 1, "steady_n_step": steady_n_step}
 
 
 def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
@@ -83,7 +87,7 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     # Weight decay would erase a state's own weights between its visits.
     has_state_weights = is_tabulated or (observations.finite and len(observations.low) == 1)
     replay_size = max(
-        round(steps * (1 if is_tabulated else _interpolate(update_count, 1, 0.5))),
+        round(steps * (1 if is_tabulated else _interpolate(update_count, 1, 1, 0.5))),
         min(steps, _MIN_REPLAY_SIZE),
     )
     max_replay_size = min(_MAX_REPLAY_SIZE, _MAX_REPLAY_BYTES // count_observation_bytes(observations))
@@ -99,8 +103,8 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "next_value": "double" if is_tabulated else "capped",
         "alpha_end": 0.0,
         "weight_decay": 0.0 if has_state_weights else 0.15,
-        "max_regret": round(_interpolate(update_count, 3, 1), 2),
-        "epsilon_end": round(_interpolate(update_count, 0.05, 0.03), 3),
+        "max_regret": round(_interpolate(update_count, 10, 1, 1), 2),
+        "epsilon_end": round(_interpolate(update_count, 0.05, 0.05, 0.03), 3),
         "epsilon_fraction": round(min(max(_EXPLORATION_UPDATES / update_count, 0.15), 0.4), 3),
         "explore_rewards": 0 if overrides.keys() & EPSILON_SETTINGS else 40,
         "round_size": round_size,

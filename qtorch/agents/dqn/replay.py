@@ -13,6 +13,7 @@ from qtorch.config.schema import Settings
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.backends.selection import create_backend
+from qtorch.kernels.primitives import get_accumulator_dtype
 from qtorch.spaces import Observations
 from qtorch.types import StateDict, Transition, TransitionBatch
 
@@ -52,6 +53,7 @@ class ReplayBuffer:
         n_step: int = 1,
         n_step_end: int = 1,
         n_step_decay: float = 0.0,
+        steady_n_step: int = 1,
         masked: bool = False,
         device: torch.device | str = "cpu",
         generator: torch.Generator | None = None,
@@ -61,7 +63,7 @@ class ReplayBuffer:
         self._backend = backend or create_backend(Settings(device=str(device)))
         self._shape = shape = (learners, num_envs)
         self._columns = () if observations.finite else (len(observations.low),)
-        self._n_step = (n_step, float(n_step_end), float(n_step_decay))
+        self._n_step = (n_step, float(n_step_end), float(n_step_decay), float(steady_n_step))
         self._row_bytes = math.prod(shape) * count_observation_bytes(observations)
         self.capacity = capacity = max(size // num_envs, n_step)  # in vector steps
         spare_count = min(capacity, max(capacity // 16, _FINAL_OBSERVATION_BYTES // self._row_bytes)) + 2
@@ -89,6 +91,7 @@ class ReplayBuffer:
         if masked:
             self._fields["next_mask"] = ~create_zeros(torch.bool, capacity, action_count)
         self.step_count = torch.zeros(learners, 1, dtype=torch.int64, device=device)
+        self._reward_sums = self.step_count.repeat(2, 1, 1).to(get_accumulator_dtype(self.step_count.device))
         self._ring = Ring(
             observation=self._observations.flatten(1),
             newest_position=create_zeros(torch.int64) - 1,
@@ -96,6 +99,8 @@ class ReplayBuffer:
             episode_ended=~create_zeros(torch.bool),
             step_count=self.step_count,
             filled_count=torch.zeros_like(self.step_count),
+            reward_sum=self._reward_sums[0],
+            reward_square_sum=self._reward_sums[1],
             capacity=capacity,
             observation_capacity=row_count,
             env_count=num_envs,
@@ -199,6 +204,7 @@ class ReplayBuffer:
             "observation": observation.unflatten(0, self._shape),
             "episode_ended": ring.episode_ended,
             "step_count": self.step_count[0],
+            "reward_sums": self._reward_sums,
         }
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -206,6 +212,7 @@ class ReplayBuffer:
         if not count:
             return
         self.step_count.copy_(state["step_count"])
+        self._reward_sums.copy_(state["reward_sums"])
         ring.filled_count.fill_(min(count, self.capacity))
         ring.episode_ended.copy_(state["episode_ended"])
         for name, field in self._fields.items():

@@ -9,6 +9,7 @@ from qtorch.kernels.primitives import (
     Value,
     accumulate_min,
     accumulate_sum,
+    add_to_learner,
     copy_row,
     gather,
     iterate_columns,
@@ -19,6 +20,7 @@ from qtorch.kernels.primitives import (
     minimum,
     scatter,
     store,
+    to_double,
     to_float,
     to_index,
     where,
@@ -46,6 +48,8 @@ class Ring(NamedTuple):
     episode_ended: Tensor  # [L, N]
     step_count: Tensor  # [L, 1]: the transitions that each environment has added
     filled_count: Tensor  # [L, 1]: those that the ring holds
+    reward_sum: Tensor  # this and the next are [L, 1], over all that were added
+    reward_square_sum: Tensor
     capacity: int  # T
     observation_capacity: int  # R
     env_count: int
@@ -92,6 +96,9 @@ class Writer(NamedTuple):
                 scatter(ring.terminated, row, load(step.terminated, lane))
                 scatter(ring.starts_segment, row, is_first | load(self.explored, lane))
                 scatter(ring.is_outdated, row, lane < 0)
+                reward = to_double(load(step.reward, lane))
+                add_to_learner(ring.reward_sum, learner, reward)
+                add_to_learner(ring.reward_square_sum, learner, reward * reward)
                 store(ring.newest_position, lane, position + 1)
                 store(ring.episode_ended, lane, load(step.done, lane))
             store(ring.step_count, learner, step_count + 1)
@@ -105,11 +112,21 @@ class Reader(NamedTuple):
     n_step: int
     n_step_end: float
     n_step_decay: float  # for each vector step
+    steady_n_step: float
     result: TransitionBatch  # the observations are [L, B·D], and the mask [L·B, A]
     rows: Tensor  # [L, B]: where each return of `result` starts
     q: Tensor  # [L·B, A]: the values at `result.observation`, for `mark_outdated`
     max_regret: Tensor  # [L, 1]
     batch_size: int
+
+    def compute_max_length(self, learner: Value) -> Value:
+        """Long returns propagate values quickly, but they add the noise of rewards and of old policies."""
+        step_count, total = load(self.ring.step_count, learner), load(self.ring.reward_sum, learner)
+        square_total = load(self.ring.reward_square_sum, learner) * step_count * self.ring.env_count
+        steadiness = to_float(total * total / square_total)  # 1 if all rewards are equal; NaN if all are 0
+        length = maximum(self.n_step - self.n_step_decay * to_float(step_count), self.n_step_end)
+        length = maximum(self.steady_n_step * steadiness * steadiness, length)
+        return minimum(to_index(length + 0.99), self.n_step)
 
     def read(self, batch: Batch) -> None:
         ring, result = self.ring, self.result
@@ -119,8 +136,7 @@ class Reader(NamedTuple):
                 load(ring.filled_count, learner) * ring.env_count,
             )
             newest = (step_count - 1) % ring.capacity + ring.capacity
-            # Long returns propagate values quickly, but they evaluate the policies that collected them.
-            n_step = maximum(self.n_step - self.n_step_decay * to_float(step_count), self.n_step_end)
+            max_length = self.compute_max_length(learner)
             for sample in iterate_row(learner, self.batch_size):
                 offset = load(self.offsets, sample) % transition_count
                 lane, age = learner * ring.env_count + offset % ring.env_count, offset // ring.env_count
@@ -130,7 +146,7 @@ class Reader(NamedTuple):
                 )
                 age = where(distance < ring.observation_capacity, age, age >> 1)
                 first = ring.find_row(lane, newest - age)
-                start, length = first - lane * ring.capacity, minimum(age + 1, to_index(n_step + 0.999))
+                start, length = first - lane * ring.capacity, minimum(age + 1, max_length)
                 for column in iterate_columns(sample, self.n_step - 1, length - 1):
                     row = ring.find_row(lane, start + column + 1)
                     stops = gather(ring.starts_segment, row) | gather(ring.is_outdated, row)
