@@ -77,9 +77,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, ModuleType) and "__loaded_from__" in vars(value):
             return _execute_file, value.__loaded_from__
         if isinstance(value, type | FunctionType):
-            module: Any = sys.modules.get(value.__module__)
-            if hasattr(module, "__loaded_from__") and getattr(module, value.__qualname__, None) is value:
-                return getattr, (module, value.__qualname__)
+            module, name = sys.modules.get(value.__module__), value.__qualname__
+            if hasattr(module, "__loaded_from__") and getattr(module, name, None) is value:
+                return getattr, (module, name)
         return super().reducer_override(value)
 
 

@@ -96,9 +96,9 @@ class Observations:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Observations):
             return False
-        same_bounds = np.array_equal(*(_mark_unbounded([each.low, each.high]) for each in (self, other)))
+        first, second = (_mark_unbounded([each.low, each.high]) for each in (self, other))
         get_structure = operator.attrgetter("paths", "discrete", "source")
-        return same_bounds and get_structure(self) == get_structure(other)
+        return np.array_equal(first, second) and get_structure(self) == get_structure(other)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Observations":
