@@ -11,7 +11,7 @@ from qtorch.inference.export_csv import join_values
 from qtorch.inference.prediction import list_state_columns
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.logs.column_roles import normalize_column_name
-from qtorch.logs.table_files import open_table
+from qtorch.logs.table import open_table
 from qtorch.storage.csv_file import write_csv
 from qtorch.storage.run_directory import PathLike
 

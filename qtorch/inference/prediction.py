@@ -12,7 +12,7 @@ from qtorch.errors import UsageError
 from qtorch.logs.cells import CellParser
 from qtorch.logs.column_roles import find_columns
 from qtorch.logs.labels import LabelledObservations
-from qtorch.logs.table_files import open_table
+from qtorch.logs.table import open_table
 from qtorch.spaces import Actions, Observations
 
 
@@ -36,12 +36,13 @@ def read_states(
         raise UsageError(f"{table.name} lacks the state's column {expected_names[found.index([])]!r}")
     mask_names = find_columns(getattr(actions, "mask_column", "allowed_actions"), names)
     mask_names = mask_names or find_columns("allowed_actions", names)
-    columns = table.read_columns([name for each in (*found, mask_names) for name in each])
+    cells = table.read_columns([name for each in (*found, mask_names) for name in each])
+    columns = [cells[name] for each in (*found, mask_names) for name in each]
     if not len(columns[0].values):
         raise UsageError(f"{table.name} has no rows")
     parser = CellParser(table, np.arange(len(columns[0].values)))
     masks = torch.from_numpy(parser.parse_action_masks(columns.pop(), actions)) if mask_names else None
-    columns = parser.parse_states_like(columns, getattr(space, "labels", [None] * len(space.low)))
+    columns = parser.parse_components(columns, getattr(space, "labels", [None] * len(space.low)))
     if isinstance(space, LabelledObservations):
         encoded, is_known = map(torch.from_numpy, space.encode_columns(columns))
     else:

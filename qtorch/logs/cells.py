@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from qtorch.errors import UsageError
-from qtorch.logs.action_masks import convert_to_masks
-from qtorch.logs.labels import convert_number, is_missing, split_vector_text
+from qtorch.logs.labels import MAX_CATEGORY_COUNT, LabelIndex, convert_number, is_missing, split_vector_text
 from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, create_column
 from qtorch.spaces import Actions
 
-MAX_CATEGORY_COUNT = 64  # a column with more distinct fractions than this is a measurement
 _MAX_MAGNITUDE, _NOT_A_NUMBER = 1e30, "but must be a number within ±1e30"
 _MIN_NUMERIC_SHARE = 0.9  # in a column with this share of numbers, isolated text is a bad cell
 _FLAGS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
@@ -45,6 +43,39 @@ def _parse_time(text: str, time_format: str | None) -> float:
             time = datetime.strptime(re.sub("[-./, ]+", "/", text), time_format)
         return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
     return np.nan
+
+
+def _split_list(cell: Any, index: LabelIndex) -> list[Any]:
+    """Return the items of a tuple, or of text such as `a|b`, `a;b`, `a, b`, `[0 2]` or `["a", "b"]`."""
+    if not isinstance(cell, str):
+        return list(cell) if isinstance(cell, tuple) else [cell]
+    text = cell[1:-1] if cell[0] + cell[-1] in ("[]", "()", "{}") else cell
+    text = re.sub(r"np\.\w+\((.*?)\)", r"\1", text)
+    for label in (cell, text):
+        if index.find(label) is not None and not re.fullmatch(r"\d+,\d+", label):  # not a decimal comma
+            return [label]
+    quoted = [item for _, item in re.findall(r"""(?:^|[\s,])(["'])(.*?)\1(?=$|[\s,])""", text)]
+    return quoted or list(map(str.strip, text.split(next((x for x in "|;," if x in text), None))))
+
+
+def _convert_to_masks(cells: Sequence[Any], actions: Sequence[Any]) -> np.ndarray:
+    """Return [K, A] for K cells that list `actions`, or that all have a flag for each. None allows all."""
+    index, flag_index = LabelIndex(actions), LabelIndex([0, 1])
+    lists = {row: _split_list(cell, index) for row, cell in enumerate(cells) if cell is not None}
+    flags = [list(map(flag_index.find, items)) for items in lists.values()]
+    length = max(map(len, flags), default=0)
+    # The flags of integer actions may include actions that were never logged.
+    positions = list(range(length) if length == len(actions) else actions)
+    are_flags = all(len(each) == length > 1 and None not in each for each in flags)
+    is_list_of_0_and_1 = index.has_numbers() and all(list(map(str, x)) == ["0", "1"] for x in lists.values())
+    masks = np.ones((len(cells), len(actions)), bool)
+    if are_flags and not is_list_of_0_and_1 and all(type(x) is int and 0 <= x < length for x in positions):
+        masks[list(lists)] = np.array(flags)[:, positions]
+        return masks
+    for row, items in lists.items():
+        masks[row] = False
+        masks[row, [x for x in map(index.find, items) if x is not None]] = True
+    return masks
 
 
 class CellParser:
@@ -84,12 +115,10 @@ class CellParser:
             self.reject_rows(column, differs[column.values], problem)
         return with_comma if comma_count > dot_count else with_dot
 
-    def parse_numbers(self, column: Column, is_probability: bool = False) -> np.ndarray:
+    def parse_numbers(self, column: Column) -> np.ndarray:
         column = self.select_scalars(column)
         values = column.values if column.labels is None else self._parse_labels(column)[column.values]
         values = values.astype(float, copy=False)
-        if is_probability:
-            self.reject_rows(column, ~((values > 0) & (values <= 1)), "but must be above 0 and at most 1")
         self.reject_rows(column, ~(abs(values) < _MAX_MAGNITUDE), _NOT_A_NUMBER)
         return values
 
@@ -130,50 +159,41 @@ class CellParser:
         labels = [tuple(x.ravel().tolist()) if isinstance(x, np.ndarray) else x for x in labels]
         if column.labels is None:
             column = create_column(column.name, column.values.astype(object))
-        masks = convert_to_masks(column.labels or [], labels)[column.values]
+        masks = _convert_to_masks(column.labels or [], labels)[column.values]
         self.reject_rows(column, ~masks.any(1), f"which allows none of the actions {labels!r:.200}")
         return masks
 
-    def parse_actions(self, columns: Sequence[Column]) -> list[Column]:
-        """Return a column of numbers or labels for each component of an action."""
-        parts = [part for column in columns for part in self._split_vectors(column)[0]]
-        return [self.require_values(self._infer_values(part, has_markers=False)) for part in parts]
+    def parse_components(
+        self, columns: Sequence[Column], labels: Sequence[Any] = (), has_markers: bool = True
+    ) -> list[Column]:
+        """Return a column of numbers or labels for each component of a state or an action.
 
-    def parse_states(self, columns: Sequence[Column]) -> tuple[list[Column], list[int]]:
-        """Return a column of numbers or labels for each component of a state, and its shape."""
-        splits = list(map(self._split_vectors, columns))
-        components = [self._infer_values(part) for parts, _ in splits for part in parts]
-        return components, splits[0][1] if len(splits) == 1 else [len(components)]
-
-    def parse_states_like(self, columns: Sequence[Column], labels: Sequence[Any]) -> list[Column]:
-        """`labels` has each component's known labels, or None. Cells stay text where those have text."""
-        parts = [part for column in columns for part in self._split_vectors(column)[0]]
-        if len(parts) != len(labels):
+        `labels` may have each component's known labels, or None. Cells stay text where those have text.
+        """
+        parts = [part for column in columns for part in self._split_vectors(column.select_rows(self.rows))]
+        if labels and len(parts) != len(labels):
             names = "+".join(column.name for column in columns)
             raise UsageError(f"a state has {len(labels)} values, but {names} has {len(parts)} in each row")
-        has_text = [any(isinstance(label, str) for label in each or ()) for each in labels]
-        return [
-            part if flag else self._infer_values(part) for part, flag in zip(parts, has_text, strict=True)
-        ]
+        text_indices = {i for i, each in enumerate(labels) if any(isinstance(x, str) for x in each or ())}
+        return [x if i in text_indices else self._infer_values(x, has_markers) for i, x in enumerate(parts)]
 
-    def _split_vectors(self, column: Column) -> tuple[list[Column], list[int]]:
-        """Return a column for each component of the cells, and the shape of one cell."""
-        column = column.select_rows(self.rows)
+    def _split_vectors(self, column: Column) -> list[Column]:
+        """Return a column for each component of the cells."""
+        if column.values.ndim > 1:
+            arrays = column.values.reshape(len(column.values), -1).T
+            return [Column(f"{column.name}[{index}]", array) for index, array in enumerate(arrays)]
         if column.labels is None:
-            shape = list(column.values.shape[1:])
-            arrays = column.values.reshape(len(column.values), int(np.prod(shape))).T
-            names = [f"{column.name}[{index}]" for index in range(len(arrays))] if shape else [column.name]
-            return list(map(Column, names, arrays)), shape
+            return [column]
         vectors = list(map(self._split_cell, column.labels))
         is_scalar = np.array([not (x or is_missing(y)) for x, y in zip(vectors, column.labels, strict=True)])
         if not any(vectors) or (is_scalar.any() and self.table.delimiter):
-            return [column], []
+            return [column]
         lengths = np.array(list(map(len, vectors)))[column.values]
         length = int(np.bincount(lengths, lengths > 0).argmax())
         is_bad = is_scalar[column.values] | ((lengths > 0) & (lengths != length))
         self.reject_rows(column, is_bad, f"but must have {length} values")
         parts = enumerate(zip(*(vector or [None] * length for vector in vectors), strict=True))
-        return [Column(f"{column.name}[{index}]", column.values, list(x)) for index, x in parts], [length]
+        return [Column(f"{column.name}[{index}]", column.values, list(x)) for index, x in parts]
 
     def _split_cell(self, cell: Any) -> Sequence[Any]:
         items = split_vector_text(cell) if isinstance(cell, str) and self.table.delimiter else []
@@ -181,17 +201,14 @@ class CellParser:
             return cell if isinstance(cell, tuple) else items
         return ()
 
-    def _infer_values(self, column: Column, has_markers: bool = True) -> Column:
+    def _infer_values(self, column: Column, has_markers: bool) -> Column:
         """Return the column as numbers if it has only those. With `has_markers`, `NA` among them is NaN."""
         if column.labels is not None:
             labels = self._parse_text(column, has_markers)
-            if any(
-                isinstance(x, str) or (isinstance(x, int) and abs(x) >= MAX_EXACT_INTEGER) for x in labels
-            ):
+            if any(isinstance(x, str) or (type(x) is int and abs(x) >= MAX_EXACT_INTEGER) for x in labels):
                 return column._replace(labels=labels)
-            column = Column(
-                column.name, np.array([np.nan if x is None else x for x in labels])[column.values]
-            )
+            numbers = np.array([np.nan if label is None else label for label in labels])
+            column = Column(column.name, numbers[column.values])
         self.reject_rows(column, abs(column.values) >= np.float64(_MAX_MAGNITUDE), _NOT_A_NUMBER)
         return column
 

@@ -9,6 +9,7 @@ from qtorch.errors import UsageError
 
 type ColumnRoles = dict[str, list[str]]  # the columns of each role; an absent role has none
 _REQUIRED_ROLES, _VECTOR_ROLES = ("state", "action", "reward"), ("state", "next_state", "action")
+_EXAMPLE = "--columns state=A+B,next_state=C+D"
 _SYNONYMS = {  # patterns of normalized names
     "state": "obs(ervations?)?",
     "next_state": r"next.*|.*next|new(state|obs).*|s(tate)?('|2|prime)",
@@ -24,9 +25,8 @@ def normalize_column_name(name: str) -> str:
 
 def find_columns(name: str, names: Sequence[str], allow_parts: bool = False) -> list[str]:
     """With `allow_parts`, `x+y` names two columns, and `state` also names `state_0`, `state_x` and so on."""
-    matches = [each for each in names if each == name] or [
-        each for each in names if normalize_column_name(each) == normalize_column_name(name)
-    ]
+    matches = [each for each in names if each == name]
+    matches = matches or [x for x in names if normalize_column_name(x) == normalize_column_name(name)]
     if len(matches) > 1:
         raise UsageError(f"the log has {len(matches)} columns named {name!r}; rename all but one")
     if matches or not allow_parts:
@@ -44,11 +44,8 @@ def _find_successor_columns(state_columns: Sequence[str], names: Sequence[str]) 
     """Pair each state column `x` with `next_x` or `x_next`."""
     pairs = [find_columns(f"next_{x}", names) or find_columns(f"{x}_next", names) for x in state_columns]
     if any(pairs) and not all(pairs):
-        name = state_columns[pairs.index([])]
-        raise UsageError(
-            f"the log has no column 'next_{name}' for the state's column {name!r}; name the columns "
-            "with --columns state=A+B,next_state=C+D"
-        )
+        name, remedy = state_columns[pairs.index([])], f"name the columns with {_EXAMPLE}"
+        raise UsageError(f"the log has no column 'next_{name}' for the state's column {name!r}; {remedy}")
     return [pair[0] for pair in pairs if pair]
 
 
@@ -67,24 +64,20 @@ def resolve_column_roles(
     names: Sequence[str], mapping: Mapping[str, Sequence[str]], source: str
 ) -> ColumnRoles:
     """`mapping` is the `columns` setting. In it, `false` or `none` declares that a role has no column."""
-    listed = ", ".join(each[:40] for each in names[:30] if each) + ", ..." * (len(names) > 30)
+    roles: ColumnRoles = {role: [] for role in COLUMN_ROLES}
 
-    def find_synonyms(role: str) -> list[str]:
+    def list_unused_names(pattern: str = ".*") -> list[str]:
         unused = (name for name in names if not any(name in columns for columns in roles.values()))
-        return [
-            name for name in unused if re.fullmatch(_SYNONYMS.get(role, "$^."), normalize_column_name(name))
-        ]
+        return [name for name in unused if re.fullmatch(pattern, normalize_column_name(name))]
 
     def create_missing_column_error(role: str, name: str) -> UsageError:
-        candidates = [each for each in names if each.lower() not in COLUMN_ROLES]
-        suggestion = [*find_synonyms(role), *get_close_matches(name, candidates, n=1), "NAME"][0]
-        alternative = f", or declare that it has none with {role}=none" * (role not in _REQUIRED_ROLES)
-        return UsageError(
-            f"{source} has no column {name!r} (it has: {listed}); name the column with "
-            f"--columns {role}={suggestion}{alternative}"
-        )
+        listed = ", ".join(each[:40] for each in names[:30] if each) + ", ..." * (len(names) > 30)
+        similar = get_close_matches(name, [each for each in names if each.lower() not in COLUMN_ROLES], n=1)
+        suggestion = [*list_unused_names(_SYNONYMS.get(role, "$^.")), *similar, "NAME"][0]
+        remedy = f"name the column with --columns {role}={suggestion}"
+        remedy += f", or declare that it has none with {role}=none" * (role not in _REQUIRED_ROLES)
+        return UsageError(f"{source} has no column {name!r} (it has: {listed}); {remedy}")
 
-    roles: ColumnRoles = {role: [] for role in COLUMN_ROLES}
     for role, items in mapping.items():
         for item in items:
             found = find_columns(item, names, role in _VECTOR_ROLES)
@@ -95,26 +88,20 @@ def resolve_column_roles(
             roles[role] += found
         if len(roles[role]) > 1 and role not in _VECTOR_ROLES:
             raise UsageError(f"--columns {role} takes one column, not {', '.join(roles[role])}")
-    unmapped = [name for name in names if not any(name in columns for columns in roles.values())]
+    unmapped = list_unused_names()
     for role in (role for role in COLUMN_ROLES if role not in mapping):
-        if role == "action":
+        if role == "next_state":
+            roles[role] = _find_successor_columns(roles["state"], unmapped)
+        elif role == "action":
             roles[role] = _find_action_columns(unmapped)
-        elif role == "next_state":
-            roles[role] = _find_successor_columns(roles["state"], unmapped) or find_columns(
-                role, unmapped, True
-            )
-        else:
-            roles[role] = find_columns(role, unmapped, role == "state")
+        if role != "action" and not roles[role]:
+            roles[role] = find_columns(role, unmapped, role in _VECTOR_ROLES)
     # The absence of these roles changes the meaning of the rows, so a likely column is not silently ignored.
-    structural_roles = ["terminated"] + ["next_state", "episode"] * (
-        not roles["next_state"] + roles["episode"]
-    )
-    for role in (*_REQUIRED_ROLES, *structural_roles):
-        if not roles[role] and role not in mapping and (role in _REQUIRED_ROLES or find_synonyms(role)):
+    links = () if roles["next_state"] or roles["episode"] else ("next_state", "episode")
+    for role in (x for x in (*_REQUIRED_ROLES, "terminated", *links) if not roles[x] and x not in mapping):
+        if role in _REQUIRED_ROLES or list_unused_names(_SYNONYMS[role]):
             raise create_missing_column_error(role, role)
     if roles["next_state"] and len(roles["next_state"]) != len(roles["state"]):
-        raise UsageError(
-            f"state has the columns {', '.join(roles['state'])}, but next_state has "
-            f"{', '.join(roles['next_state'])}; name equally many with --columns state=A+B,next_state=C+D"
-        )
+        first, second = (", ".join(roles[role]) for role in ("state", "next_state"))
+        raise UsageError(f"state has {first}, but next_state has {second}; name equally many with {_EXAMPLE}")
     return roles

@@ -1,4 +1,4 @@
-"""Spaces whose states and actions are a log's own labels."""
+"""Spaces whose states and actions are a log's own labels. States are finite if they recur."""
 
 import re
 import unicodedata
@@ -6,18 +6,22 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.errors import UsageError
+from qtorch.config import limits
+from qtorch.errors import UsageError, require_at_most
 from qtorch.logs.table import MAX_EXACT_INTEGER, Column, convert_cell, factorize
 from qtorch.spaces import Actions, Observations
 
 type Label = bool | int | float | str | None  # None is a missing value
+MAX_CATEGORY_COUNT = 64  # a column with more distinct fractions than this is a measurement
+_MIN_ROWS_PER_STATE = 2
+_SAMPLE_SIZE = 100_000
 _MISSING_MARKERS = re.compile(r"n/?a|nan|null|none|[-?]|#.*[!?a]", re.IGNORECASE)
 
 
@@ -44,30 +48,37 @@ def _compute_label_key(label: Any) -> Any:
     return float(np.float32(label)) if isinstance(label, float) and label % 1 else label
 
 
+def _sort_labels(cells: Sequence[Any]) -> list[Label]:
+    """Return the distinct labels: numbers, then text, then None."""
+    labels = {_compute_label_key(label): label for label in map(convert_number, cells)}.values()
+    return sorted(labels, key=lambda label: (label is None, isinstance(label, str), label))
+
+
 def convert_to_labels(column: Column) -> tuple[np.ndarray, list[Label]]:
-    """Return each cell's index, [N], among the distinct labels. Those are sorted: numbers, text, None."""
+    """Return each cell's index, [N], among the sorted distinct labels."""
     cells, indices = column.labels, column.values
     if cells is None:
         distinct, indices = factorize(column.values)
         cells = distinct.tolist()
-    cells = list(map(convert_number, cells))
-    distinct_cells = {_compute_label_key(cell): cell for cell in cells}.values()
-    labels = sorted(distinct_cells, key=lambda label: (label is None, isinstance(label, str), label))
-    if labels != cells:
-        indices = np.array(list(map(LabelIndex(labels).find, cells)), np.int32)[indices]
+    if (labels := _sort_labels(cells)) != cells:
+        indices = np.array(list(map(LabelIndex(labels).find, map(convert_number, cells))), np.int32)[indices]
     return indices, labels
 
 
-def list_distinct_rows(columns: Sequence[Column]) -> tuple[np.ndarray, list[tuple[Label, ...]]]:
-    """Return each row's index, [N], among the K distinct rows, and those rows' labels, [K][D], sorted."""
-    encoded = list(map(convert_to_labels, columns))
-    indices = encoded[0][0]
-    for codes, labels in encoded[1:]:
-        indices = factorize(indices.astype(np.int64) * len(labels) + codes)[1]
+def _index_distinct_rows(columns: Sequence[Column]) -> tuple[np.ndarray, list[list[int]], list[Any]]:
+    """Return each row's index, [N], among the K sorted distinct rows; their codes, [D][K]; and the labels."""
+    codes, labels = zip(*map(convert_to_labels, columns), strict=True)
+    indices = codes[0]
+    for column_codes, column_labels in zip(codes[1:], labels[1:], strict=True):
+        indices = factorize(indices.astype(np.int64) * len(column_labels) + column_codes)[1]
     examples = np.empty(indices.max(initial=-1) + 1, np.int32)
     examples[indices] = np.arange(len(indices), dtype=np.int32)
-    cells = ([labels[code] for code in codes[examples].tolist()] for codes, labels in encoded)
-    return indices, list(zip(*cells, strict=True))
+    return indices, [each[examples].tolist() for each in codes], list(labels)
+
+
+def _decode_rows(codes: Sequence[Sequence[int]], labels: Sequence[Any]) -> list[tuple[Label, ...]]:
+    """From [D][K] indices into each column's labels to [K][D] labels."""
+    return list(zip(*(map(x.__getitem__, each) for x, each in zip(labels, codes, strict=True)), strict=True))
 
 
 class LabelIndex:
@@ -164,8 +175,8 @@ class LabelledObservations(Observations):
         Each distinct unknown state of a finite space has its own index, from S upward.
         """
         if self.states is not None:
-            indices, rows = list_distinct_rows(columns)
-            found = enumerate(map(self.find_state, rows), self.size)
+            indices, *distinct = _index_distinct_rows(columns)
+            found = enumerate(map(self.find_state, _decode_rows(*distinct)), self.size)
             states = np.array([unknown if x is None else x for unknown, x in found], np.int32)[indices]
             return states, states < self.size
         vectors = np.empty((len(columns[0].values), len(columns)), np.float32)
@@ -205,6 +216,60 @@ class LabelledActions(Actions):
     def decode(self, index: int) -> Any:
         label = self.labels[index]
         return tuple(label) if isinstance(label, list) else label
+
+
+def _is_continuous(column: Column, prefer_finite: bool) -> bool:
+    """Return whether a column has fractions that are too many, or recur too rarely, to be labels."""
+    values = column.values
+    if column.labels is not None or values.dtype.kind != "f" or not (np.floor(values) < values).any():
+        return False
+    sample = values[~np.isnan(values)][:: len(values) // _SAMPLE_SIZE + 1]
+    distinct_count = len(np.unique(sample.astype(np.float32)))
+    is_rare = not prefer_finite and _MIN_ROWS_PER_STATE * distinct_count > len(sample)
+    return distinct_count > MAX_CATEGORY_COUNT or is_rare
+
+
+def infer_actions(columns: Sequence[Column]) -> tuple[LabelledActions, np.ndarray]:
+    """Return the space, and each row's action index, [N]."""
+    for column in columns:
+        if _is_continuous(column, prefer_finite=True):
+            raise UsageError(
+                f"Q-learning needs discrete actions, but {column.name} has "
+                f"{len(factorize(column.values)[0]):,} distinct values; round them to a few levels"
+            )
+    indices, codes, labels = _index_distinct_rows(columns)
+    rows = _decode_rows(codes, labels)
+    require_at_most("the number of discrete actions", len(rows), limits.ACTIONS, "round them to a few levels")
+    return LabelledActions([0], [len(rows)], [], labels=[list(x) if x[1:] else x[0] for x in rows]), indices
+
+
+def infer_observations(
+    states: Sequence[Column], successors: Sequence[Column], shape: list[int], prefer_finite: bool
+) -> tuple[LabelledObservations, np.ndarray]:
+    """Return the space, and the encoded states, [N] or [N, D]."""
+    create_space = partial(LabelledObservations, [[]], names=[x.name for x in states], raw_shape=shape)
+    if not any(_is_continuous(column, prefer_finite) for column in states):
+        indices, codes, labels = _index_distinct_rows(states)
+        size = len(codes[0])
+        label_counts = [len(each) for x, each in zip(states, labels, strict=True) if x.labels is None]
+        has_measurement = max(label_counts, default=0) > MAX_CATEGORY_COUNT
+        if prefer_finite or not has_measurement or _MIN_ROWS_PER_STATE * size <= len(indices):
+            return create_space([0], [size - 1], [True], dtype="int64", labels=labels, states=codes), indices
+    # A text column becomes its label's index, and a missing cell is one of its labels.
+    texts: list[Any] = [None] * len(states)
+    bounds, imputations = [], []
+    for index, pair in enumerate(zip(states, successors or states, strict=True)):
+        if pair[0].labels is None:
+            values = np.concatenate([x.values for x in pair if x.labels is None], dtype=np.float32)
+            imputations += [(index, float(np.nanmedian(values)))] if np.isnan(values).any() else []
+            bounds.append((float(np.nanmin(values)), float(np.nanmax(values)), False))
+        else:
+            texts[index] = _sort_labels([*pair[0].labels, *(pair[1].labels or ())])
+            bounds.append((0.0, len(texts[index]) - 1.0, True))
+    low, high, discrete = map(list, zip(*bounds, *[(0.0, 1.0, True)] * len(imputations), strict=True))
+    shape = [] if imputations else shape
+    space = create_space(low, high, discrete, shape, labels=texts, states=None, imputations=imputations)
+    return space, space.encode_columns(states)[0]
 
 
 def restore_spaces(notes: Mapping[str, Any]) -> tuple[Observations, Actions]:
