@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from qtorch.agents.dqn.networks import QNetwork as QNetwork
     from qtorch.agents.dqn.replay import ReplayBuffer as ReplayBuffer
     from qtorch.agents.tabular.rules import register_rule as register_rule
-    from qtorch.api.evaluating import evaluate as evaluate
     from qtorch.api.exporting import export as export
+    from qtorch.api.loading import evaluate as evaluate
     from qtorch.api.loading import load as load
     from qtorch.api.show import show as show
     from qtorch.api.solving import solve as solve
@@ -45,9 +45,8 @@ _PUBLIC = {
     "kernels.targets": ["best_value", "td_target"],
     "types": ["Agent", "Setup", "Transition"],
     "errors": ["UsageError"],
-    "api.evaluating": ["evaluate"],
     "api.exporting": ["export"],
-    "api.loading": ["load"],
+    "api.loading": ["evaluate", "load"],
     "api.solving": ["solve"],
     "mdp.finite_mdp": ["FiniteMDP"],
     "inference.policy": ["Policy"],

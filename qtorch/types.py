@@ -119,11 +119,9 @@ def create_step_buffers(
         return torch.zeros(*shape, *trailing_shape, dtype=dtype, device=device)
 
     def create_observation_buffer() -> Tensor:
-        return (
-            create_buffer(torch.int64)
-            if observations.finite
-            else create_buffer(torch.float32, len(observations.low))
-        )
+        if observations.finite:
+            return create_buffer(torch.int64)
+        return create_buffer(torch.float32, len(observations.low))
 
     return StepBuffers(
         observation=create_observation_buffer(),

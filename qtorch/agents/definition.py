@@ -1,12 +1,17 @@
-"""What an agent registers, so that no other module needs to know its name."""
+"""What an agent registers, so that no other module needs to know its name, and its binding to one run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from qtorch.config.data_settings import DataSettings
 from qtorch.config.schema import FIELDS, CommonSettings, Overrides, Settings, find_unmet_requirements
+from qtorch.kernels.backends.interface import Backend
+from qtorch.kernels.random import RandomStream, derive_seed
+from qtorch.spaces import Actions, Observations
 from qtorch.types import Agent, EnvSpec, QFunction, Setup, StateDict
 
 
@@ -36,3 +41,31 @@ class AgentDefinition:
         names = self.setting_names - find_unmet_requirements(values).keys()
         applicable = {name: value for name, value in values.items() if name in names}
         return Settings(**applicable, unused=frozenset(FIELDS.keys() - names))
+
+
+@dataclass(frozen=True)
+class AgentFactory:
+    """Everything that an agent or a Q-function is built from. It needs no environment."""
+
+    definition: AgentDefinition
+    settings: Settings  # as stored: a user's objects appear only by name
+    observations: Observations
+    actions: Actions
+    code: Mapping[str, Any] = field(default_factory=dict)  # those objects, by setting
+    initial_weights: StateDict | None = None
+
+    def create_setup(self, gamma: Tensor, backend: Backend, masked: bool = False) -> Setup:
+        """gamma: [L, 1], on the agent's device."""
+        random_stream = RandomStream(derive_seed(self.settings.seed), gamma.device)
+        return Setup(
+            self.settings,
+            self.observations,
+            self.actions.size,
+            gamma,
+            random_stream,
+            backend,
+            masked,
+            self.code.get("network"),
+            self.code.get("loss"),
+            self.initial_weights,
+        )

@@ -14,8 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from qtorch.api.recorder import Recorder
-from qtorch.api.resuming import open_resumed_run
-from qtorch.api.stored_settings import format_code_flags, merge_config_file
+from qtorch.api.stored_settings import format_code_flags, merge_config_file, open_resumed_run
 from qtorch.api.summary import create_result
 from qtorch.config.schema import Settings, parse_settings, serialize_settings
 from qtorch.errors import UsageError

@@ -1,7 +1,7 @@
 """The commands and their output. Imports dominate a short run, so what `train` does not need is lazy."""
 
 __lazy_modules__ = [
-    *(f"qtorch.api.{name}" for name in ("evaluating", "exporting", "predicting", "show", "solving", "trace")),
+    *(f"qtorch.api.{name}" for name in ("loading", "exporting", "predicting", "show", "solving", "trace")),
     *("qtorch.experiments.registry", "qtorch.sweeps.runner", "qtorch.sweeps.outputs"),
 ]
 
@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qtorch.api.evaluating import evaluate
 from qtorch.api.exporting import export
+from qtorch.api.loading import evaluate
 from qtorch.api.predicting import predict
 from qtorch.api.show import show
 from qtorch.api.solving import load_and_solve

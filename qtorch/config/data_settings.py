@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qtorch.config.fields import declare_setting
-from qtorch.config.parsing import make_number_parser, parse_list
+from qtorch.config.parsing import declare_setting, make_number_parser, parse_list
 
 _OTHER_ROLES = ("next_state", "terminated", "truncated", "episode", "step", "propensity", "allowed_actions")
 COLUMN_ROLES = ("state", "action", "reward", *_OTHER_ROLES)

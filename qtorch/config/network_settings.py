@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from qtorch.config.fields import declare_setting, parse_count
 from qtorch.config.parsing import (
+    declare_setting,
     make_choice_parser,
     make_code_parser,
     make_integer_list_parser,
     make_integer_parser,
     make_number_parser,
     parse_boolean,
+    parse_count,
 )
 
 

@@ -1,20 +1,25 @@
-"""Parsers for values as people type them; flags, keywords, TOML files and sweeps all use them.
+"""Declaring a setting, and parsers for its values as people type them in flags, keywords and TOML files.
 
-Each takes text or a Python value, and raises ValueError with a description of what it expected.
+Each parser takes text or a Python value, and raises ValueError with a description of what it expected.
 """
 
 import ast
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import field
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from qtorch.config import limits
 from qtorch.errors import UsageError, require_at_most, suggest_name
 
 Parser = Callable[[Any], Any]
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
+# What cannot be done without the code that a setting names: load the policy, build the environment, or train.
+type CodeUse = Literal["policy", "environment", "training"]
+# What a run must have for a setting to apply: steps of its own, an environment, --data, or any log.
+type Requirement = Literal["interaction", "env", "data", "log"]
 
 
 class _BareWords(ast.NodeTransformer):
@@ -174,3 +179,26 @@ def read_text(path: Path, what: str) -> str:
         raise UsageError(f"cannot read the {what} {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"the {what} {path} is not UTF-8 text; save it as UTF-8") from None
+
+
+parse_count = make_integer_parser(1, 10**15)
+parse_fraction = make_number_parser(0, 1)
+parse_positive_fraction = make_number_parser(0, 1, above=True)
+
+
+class SettingInfo(NamedTuple):
+    """One dataclass field is the flag, the keyword, the TOML key and the sweep axis."""
+
+    parse: Parser
+    section: str  # its heading in --help; empty for a setting with no flag
+    metavar: str  # empty for a Boolean flag
+    help: str
+    repeatable_flag: str = ""  # the singular flag of a setting that collects several values
+    code: CodeUse | None = None  # if its value can be a class or a function, or `file.py:Name`
+    requires: Requirement | None = None
+    inherited: bool = False  # whether --init takes it from the source run, because the values depend on it
+
+
+def declare_setting(default: Any, *info: Any, **options: Any) -> Any:
+    """`info` and `options` have the fields of SettingInfo."""
+    return field(default=default, metadata={"info": SettingInfo(*info, **options)})

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.agents.factory import AgentFactory
+from qtorch.agents.definition import AgentFactory
 from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.envs.seen_states import SeenStates
 from qtorch.envs.wrappers import load_statistics

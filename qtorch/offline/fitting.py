@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qtorch.agents.definition import AgentFactory
 from qtorch.agents.dqn.learner import DqnLearner
 from qtorch.agents.dqn.loss import get_built_in_loss
 from qtorch.agents.dqn.networks import QNetwork
-from qtorch.agents.factory import AgentFactory
 from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.schema import Settings
 from qtorch.errors import TrainingError

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.agents.factory import AgentFactory
+from qtorch.agents.definition import AgentFactory
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.agents.tabular.q_table import create_indexer
 from qtorch.inference.policy import create_inference_setup, tabulate_q_function

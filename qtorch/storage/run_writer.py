@@ -8,6 +8,7 @@ from typing import Any
 
 from qtorch.config.schema import Settings
 from qtorch.config.toml_file import format_toml, parse_toml, read_config
+from qtorch.storage.checkpoint import write_tensors
 from qtorch.storage.run_directory import (
     CHECKPOINT,
     CONFIG,
@@ -22,7 +23,6 @@ from qtorch.storage.run_directory import (
     require_empty_directory,
     write_atomically,
 )
-from qtorch.storage.tensor_file import write_tensors
 from qtorch.types import EnvSpec, StateDict
 
 

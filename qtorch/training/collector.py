@@ -14,10 +14,14 @@ from qtorch.kernels.discretizer import Discretizer, StateIndexer
 from qtorch.kernels.primitives import Batch
 from qtorch.kernels.random import derive_seed
 from qtorch.training.callbacks import Observer
-from qtorch.training.episode_statistics import EpisodeStatistics, StatisticsKernel
+from qtorch.training.episode_statistics import (
+    EpisodeStatistics,
+    StatisticsKernel,
+    VisitCounter,
+    create_visit_counter,
+)
 from qtorch.training.plan import Plan
 from qtorch.training.schedules import Schedule, ScheduleKernel, expand_setting
-from qtorch.training.visit_counter import VisitCounter, create_visit_counter
 from qtorch.types import (
     AgentKernel,
     CapturableAgent,
@@ -206,9 +210,7 @@ class Collector:
         self.statistics.load_state_dict(select_prefix(state, "statistics"))
         if self.visits is not None:
             copy_state(self.visits.state_dict(), select_prefix(state, "visits"))
-        if (
-            self._env.kernel is None and self.schedule.active.any()
-        ):  # the episodes in progress were not stored
+        if self._env.kernel is None and self.schedule.active.any():  # its episodes were not stored
             self._env.reset(seed)
             self.statistics.discard_current_episodes()
             if isinstance(self.agent, EpisodicAgent):

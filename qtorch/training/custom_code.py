@@ -3,8 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from qtorch.config.fields import CodeUse
-from qtorch.config.parsing import format_object_name, is_code, is_object_name, parse_list
+from qtorch.config.parsing import CodeUse, format_object_name, is_code, is_object_name, parse_list
 from qtorch.config.schema import CODE_SETTINGS, Overrides, format_flag
 from qtorch.envs.sources import refers_to_code
 from qtorch.envs.user_code import import_object

@@ -6,23 +6,28 @@ import torch
 from torch import Tensor
 
 from qtorch.errors import require_indices
+from qtorch.kernels.discretizer import Discretizer, StateIndexer
 from qtorch.kernels.primitives import (
     Batch,
     Value,
     allocate_index,
+    gather,
     get_accumulator_dtype,
     get_learner,
+    iterate_first_learner,
     iterate_lanes,
     load,
     maximum,
     minimum,
     scatter,
+    scatter_add,
     store,
     to_double,
     to_float,
+    to_index,
     where,
 )
-from qtorch.types import StateDict, StepBuffers, copy_state
+from qtorch.types import EnvSpec, StateDict, StepBuffers, copy_state
 
 _INFINITY = torch.inf
 
@@ -65,28 +70,16 @@ class StatisticsKernel(NamedTuple):
             learner, reward, done = get_learner(batch, lane), load(self.reward, lane), load(self.done, lane)
             active = load(self.active, learner)
             is_counted = active & load(self.episode_end, lane)
-            episode_return, length = (
-                load(self.current_returns, lane) + to_double(reward),
-                load(self.current_lengths, lane) + 1,
-            )
+            episode_return = load(self.current_returns, lane) + to_double(reward)
+            length = load(self.current_lengths, lane) + 1
             store(self.current_returns, lane, where(done, 0.0, episode_return))
             store(self.current_lengths, lane, where(done, 0, length))
-            store(
-                self.return_sums,
-                lane,
-                load(self.return_sums, lane) + where(is_counted, episode_return, 0.0),
-            )
+            counted_return = where(is_counted, episode_return, 0.0)
+            store(self.return_sums, lane, load(self.return_sums, lane) + counted_return)
             store(self.length_sums, lane, load(self.length_sums, lane) + where(is_counted, length, 0))
-            store(
-                self.min_rewards,
-                lane,
-                minimum(where(active, reward, _INFINITY), load(self.min_rewards, lane)),
-            )
-            store(
-                self.max_rewards,
-                lane,
-                maximum(where(active, reward, -_INFINITY), load(self.max_rewards, lane)),
-            )
+            low, high = where(active, reward, _INFINITY), where(active, reward, -_INFINITY)
+            store(self.min_rewards, lane, minimum(low, load(self.min_rewards, lane)))
+            store(self.max_rewards, lane, maximum(high, load(self.max_rewards, lane)))
             if self.td_errors is not None:
                 error = where(active, abs(load(self.td_errors, lane)), 0.0)
                 store(self.error_sums, lane, load(self.error_sums, lane) + to_double(error))
@@ -143,28 +136,19 @@ class EpisodeStatistics:
         assert log is not None
         width = int(log.counts.max())
         is_padding = torch.arange(width, device=log.counts.device) >= log.counts
-        return (
-            torch.stack([log.returns[:, :width], log.lengths[:, :width]])
-            .masked_fill_(is_padding, torch.nan)
-            .cpu()
-        )
+        episodes = torch.stack([log.returns[:, :width], log.lengths[:, :width]])
+        return episodes.masked_fill_(is_padding, torch.nan).cpu()
 
     def discard_current_episodes(self) -> None:
         self.kernel.current_returns.zero_()
         self.kernel.current_lengths.zero_()
 
     def _get_fixed_size_state(self) -> StateDict:
-        kernel = self.kernel
-        return {
-            "current_returns": kernel.current_returns,
-            "current_lengths": kernel.current_lengths,
-            "return_sums": kernel.return_sums,
-            "length_sums": kernel.length_sums,
-            "min_rewards": kernel.min_rewards,
-            "max_rewards": kernel.max_rewards,
-            "error_sums": kernel.error_sums,
-            "update_sums": self._update_sums,
+        fields = self.kernel._asdict()
+        accumulators = {
+            name: x for name, x in fields.items() if name.endswith(("returns", "lengths", "sums", "rewards"))
         }
+        return accumulators | {"update_sums": self._update_sums}
 
     def state_dict(self) -> StateDict:
         log = self.kernel.episode_log
@@ -178,3 +162,37 @@ class EpisodeStatistics:
             width = int(state["episode_counts"].max())
             log.returns[:, :width], log.lengths[:, :width] = state["episodes"][..., :width]
             log.counts.copy_(state["episode_counts"])
+
+
+class VisitCounter(NamedTuple):
+    """Where the first learner has been, for the pictures, the coverage and the diagnosis."""
+
+    indexer: StateIndexer | Discretizer
+    active: Tensor
+    visit_counts: Tensor  # [S, A]
+    termination_counts: Tensor | None  # [S]: by final observation, where no model tells the terminal states
+
+    def record(self, batch: Batch, buffers: StepBuffers) -> None:
+        for lane in iterate_first_learner(batch):
+            active = gather(self.active, 0)
+            state = self.indexer.get_state(gather(buffers.previous_observation, lane))
+            pair = state * buffers.action_count + gather(buffers.action, lane)
+            scatter_add(self.visit_counts, pair, to_index(active))
+            if self.termination_counts is not None:
+                next_state = self.indexer.get_state(gather(buffers.next_observation, lane))
+                scatter_add(
+                    self.termination_counts, next_state, to_index(gather(buffers.terminated, lane) & active)
+                )
+
+    def state_dict(self) -> StateDict:
+        counts = {"visit_counts": self.visit_counts, "termination_counts": self.termination_counts}
+        return {name: tensor for name, tensor in counts.items() if tensor is not None}
+
+
+def create_visit_counter(
+    indexer: StateIndexer | Discretizer, env_spec: EnvSpec, active: Tensor
+) -> VisitCounter:
+    visit_counts = active.new_zeros(indexer.state_count, env_spec.actions.size, dtype=torch.int64)
+    counts_terminations = env_spec.uses_gymnasium and env_spec.observations.finite
+    termination_counts = visit_counts.new_zeros(len(visit_counts)) if counts_terminations else None
+    return VisitCounter(indexer, active, visit_counts, termination_counts)

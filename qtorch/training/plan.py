@@ -4,7 +4,6 @@ __lazy_modules__ = [
     "qtorch.logs.dataset",
     "qtorch.offline.defaults",
     "qtorch.offline.environment",
-    "qtorch.training.demonstrations",
     "qtorch.training.warm_start",
 ]
 
@@ -15,8 +14,7 @@ from typing import Any
 
 import torch
 
-from qtorch.agents.definition import AgentDefinition
-from qtorch.agents.factory import AgentFactory
+from qtorch.agents.definition import AgentDefinition, AgentFactory
 from qtorch.agents.registry import AGENTS, applies_to_agent, get_agent_definition
 from qtorch.config import limits
 from qtorch.config.defaults import get_environment_metadata
@@ -32,8 +30,7 @@ from qtorch.offline.defaults import choose_agent, get_log_defaults
 from qtorch.offline.environment import EnvAdapter
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.training.custom_code import load_code, name_objects
-from qtorch.training.demonstrations import convert_log
-from qtorch.training.warm_start import inherit_settings, require_same_spaces
+from qtorch.training.warm_start import convert_log, inherit_settings, require_same_spaces
 from qtorch.types import EnvSpec, Transition
 
 _FINE_TUNING_EPSILON = 0.2
@@ -45,10 +42,10 @@ class Plan:
     settings: Settings
     definition: AgentDefinition
     code: Mapping[str, Any] = field(default_factory=dict)  # the caller's classes and functions, by setting
-    dataset: "Dataset | None" = None  # the log to learn from, instead of stepping `env_spec`
-    adapter: "EnvAdapter | None" = None  # to the environment that evaluates the log's policy
     source: Path | None = None  # the run to start from; None, like the next, when resuming
     demonstrations: Transition | None = None
+    dataset: "Dataset | None" = None  # the log to learn from, instead of stepping `env_spec`
+    adapter: "EnvAdapter | None" = None  # to the environment that evaluates the log's policy
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "env_spec", index_seen_states(self.env_spec, self.settings.max_states))
@@ -76,13 +73,13 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
         env_spec = env_spec if overrides.keys() & {"env", "data"} else None  # the source's is loaded instead
         overrides = inherit_settings(source, overrides)
     require_device(overrides.get("device", Settings.device))
-    code = load_code(overrides)
+    code, source_path = load_code(overrides), source and source.directory
     if "data" in overrides:
         if env_spec is not None:
             raise UsageError(
                 "--data works only with train; to compare settings on a log, train once for each"
             )
-        return replace(_create_log_plan(overrides, code), source=source and source.directory)
+        return replace(_create_log_plan(overrides, code), source=source_path)
     definition = _select_agent(overrides, code)
     env_spec = env_spec or load_env(overrides)
     values, demonstrations = name_objects(overrides), None
@@ -94,17 +91,8 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
         )
         demonstrations = convert_log(dataset, env_spec, overrides)
         values |= {"demonstrations": dataset.name, "demonstration_rows": len(demonstrations.action)}
-    settings = definition.create_settings(
-        _add_defaults(values, definition, env_spec) | _describe_env(env_spec)
-    )
-    plan = Plan(
-        env_spec,
-        settings,
-        definition,
-        code,
-        source=source and source.directory,
-        demonstrations=demonstrations,
-    )
+    values = _add_defaults(values, definition, env_spec) | _describe_env(env_spec)
+    plan = Plan(env_spec, definition.create_settings(values), definition, code, source_path, demonstrations)
     validate_plan(plan)
     settings = replace(plan.settings, **definition.measure_defaults(plan.settings, env_spec))
     return replace(plan, env_spec=env_spec, settings=settings)
@@ -123,7 +111,14 @@ def _create_log_plan(overrides: Overrides, code: Mapping[str, Any]) -> Plan:
     env_spec = EnvSpec(dataset.name, "data", *spaces, time_limit, NotImplemented, uses_gymnasium=True)
     defaults = get_log_defaults(values, dataset, _add_defaults(values, definition, env_spec))
     defaults |= {"final_episodes": 100} | ({"alpha_end": None} if "alpha" in overrides else {})
-    return Plan(env_spec, definition.create_settings(defaults | values), definition, code, dataset, adapter)
+    return Plan(
+        env_spec,
+        definition.create_settings(defaults | values),
+        definition,
+        code,
+        dataset=dataset,
+        adapter=adapter,
+    )
 
 
 def _select_agent(overrides: Overrides, code: Mapping[str, Any]) -> AgentDefinition:
@@ -153,6 +148,8 @@ def _check_combination(overrides: Overrides) -> None:
     for name, reason in find_unmet_requirements(overrides).items():
         if name in overrides:
             raise UsageError(f"{format_flag(name)} {reason}")
+    if "demonstration_steps" in overrides and "demonstrations" not in overrides:
+        raise UsageError("--demonstration-steps needs --demonstrations")
     for first, second in (("steps", "episodes"), ("epsilon_decay", "epsilon_fraction")):
         if first in overrides and second in overrides:
             raise UsageError(f"give {format_flag(first)} or {format_flag(second)}, not both")

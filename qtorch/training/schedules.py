@@ -1,6 +1,10 @@
-"""Each learner's budget, step size and ε."""
+"""Each learner's budget, step size and ε, and the *blocks* of steps between which they are updated.
+
+Blocks follow from the budget alone; the trainer's *chunks* follow the clock and affect no result.
+"""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,14 +37,12 @@ _OBSERVING_FRACTION, _RAMP_FRACTION = 0.03, 0.05
 def expand_setting(learner_configs: Sequence[Settings], name: str) -> Tensor:
     """Return a setting for each learner, [L, 1], NaN where it is None. Each config has `seeds` learners."""
     device = torch.device(learner_configs[0].device)
-    values = [
-        torch.nan if getattr(config, name) is None else getattr(config, name) for config in learner_configs
-    ]
-    counts = torch.tensor([config.seeds for config in learner_configs])
-    return (
-        torch.tensor(values, dtype=get_accumulator_dtype(device))
-        .repeat_interleave(counts)[:, None]
-        .to(device)
+    values = [getattr(config, name) for config in learner_configs]
+    column = torch.tensor(
+        [torch.nan if x is None else x for x in values], dtype=get_accumulator_dtype(device)
+    )
+    return column.repeat_interleave(torch.tensor([each.seeds for each in learner_configs]))[:, None].to(
+        device
     )
 
 
@@ -91,33 +93,17 @@ class Schedule:
     def __init__(self, learner_configs: Sequence[Settings], done: Tensor) -> None:
         """done: the environment's buffer, [L, N]."""
         self._settings = settings = learner_configs[0]
-        self._alpha, self._alpha_end, start, end, self._epsilon_fraction, factor = (
-            expand_setting(learner_configs, name)
-            for name in (
-                "alpha",
-                "alpha_end",
-                "epsilon_start",
-                "epsilon_end",
-                "epsilon_fraction",
-                "epsilon_decay",
-            )
-        )
-        self._epsilon = EpsilonDecay(start, end, factor)
+        expand = partial(expand_setting, learner_configs)
+        self._alpha, self._alpha_end = expand("alpha"), expand("alpha_end")
+        start, self._epsilon_fraction = expand("epsilon_start"), expand("epsilon_fraction")
+        self._epsilon = EpsilonDecay(start, expand("epsilon_end"), expand("epsilon_decay"))
         self.steps, self.episodes = (torch.zeros_like(start, dtype=torch.int64) for _ in range(2))
         self.active, self.stopped = (torch.zeros_like(start, dtype=torch.bool) for _ in range(2))
         self.step_size, *rates = (torch.zeros_like(start, dtype=torch.float32) for _ in range(3))
         self.rates = Rates(*rates)
         decay = None if settings.epsilon_decay is None else self._epsilon
-        self.kernel = ScheduleKernel(
-            done,
-            self.steps,
-            self.episodes,
-            self.active,
-            self.step_size,
-            self.rates,
-            settings.episodes or 2**62,
-            decay,
-        )
+        counters, episode_budget = (self.steps, self.episodes, self.active), settings.episodes or 2**62
+        self.kernel = ScheduleKernel(done, *counters, self.step_size, self.rates, episode_budget, decay)
         self.refresh()
 
     def get_spent_fraction(self) -> Tensor:
@@ -157,3 +143,22 @@ class Schedule:
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self.state_dict(), state)
         self._update_active()
+
+
+def get_block_end(vector_step_count: int, settings: Settings) -> int:
+    """Return the end of the block that starts here. A block is about 1% of the run, and shorter at first."""
+    if settings.steps is None:
+        length = max(4, (settings.episodes or 0) // settings.num_envs // 50, vector_step_count // 32)
+    else:
+        total = -(-settings.steps // settings.num_envs)
+        length = min(max(1, total // 100), max(0, total - vector_step_count))
+    return vector_step_count + min(length, max(1, vector_step_count // 2))
+
+
+def is_log_due(previous_progress: float, progress: float, log_count: int) -> bool:
+    return int(progress * log_count + 1e-9) > int(previous_progress * log_count + 1e-9)
+
+
+def is_evaluation_due(previous_progress: float, progress: float, evaluation_count: int) -> bool:
+    """Evaluation i of K is at (i/K)³ of the budget, because most of the learning happens early."""
+    return is_log_due(previous_progress ** (1 / 3), progress ** (1 / 3), evaluation_count)

@@ -1,6 +1,6 @@
 """The driver loop of `train` and `sweep`: blocks of steps, then checks, evaluations and logs."""
 
-__lazy_modules__ = ["qtorch.training.demonstrations", "qtorch.training.warm_start"]
+__lazy_modules__ = ["qtorch.training.warm_start"]
 
 import time
 from collections.abc import Callable, Sequence
@@ -22,14 +22,11 @@ from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.discretizer import Discretizer, StateIndexer
 from qtorch.kernels.random import derive_seed
 from qtorch.storage.checkpoint import Checkpoint
-from qtorch.training.best_weights import BestWeights
-from qtorch.training.blocks import ChunkSizer, get_block_end, is_evaluation_due, is_log_due
 from qtorch.training.callbacks import Observer, Snapshot
 from qtorch.training.collector import Collector
-from qtorch.training.demonstrations import replay_log
 from qtorch.training.plan import Plan
-from qtorch.training.schedules import expand_setting
-from qtorch.training.warm_start import estimate_reward_scale, load_source, read_reward_range
+from qtorch.training.schedules import get_block_end, is_evaluation_due, is_log_due
+from qtorch.training.warm_start import estimate_reward_scale, load_source, read_reward_range, replay_log
 from qtorch.types import (
     EnvRequest,
     KernelAgent,
@@ -41,6 +38,8 @@ from qtorch.types import (
 )
 
 _INITIAL_EPISODE_COUNT = 20
+# Calls into a backend are about this long, so that signals and the progress display are served promptly.
+_CHUNK_SECONDS = 0.1
 
 
 class Trainer:
@@ -58,15 +57,9 @@ class Trainer:
         self._settings = settings = plan.settings
         learner_configs = learner_configs or [settings]
         self.learner_count = sum(config.seeds for config in learner_configs)
-        device = torch.device(settings.device)
-        request = EnvRequest(
-            self.learner_count,
-            settings.num_envs,
-            settings.max_episode_steps,
-            derive_seed(settings.seed, 6),
-            device,
-            settings.workers,
-        )
+        seed, device = derive_seed(settings.seed, 6), torch.device(settings.device)
+        shape = (self.learner_count, settings.num_envs)
+        request = EnvRequest(*shape, settings.max_episode_steps, seed, device, settings.workers)
         with ExitStack() as resources:
             resources.enter_context(limit_torch_threads(settings.threads or 1))
             self.env = plan.env_spec.build(request)
@@ -81,14 +74,12 @@ class Trainer:
             if plan.source is not None:
                 self._load_source(Checkpoint(plan.source))
             if plan.demonstrations is not None:
-                rates = self.collector.schedule.rates._replace(
-                    alpha=expand_setting(learner_configs, "alpha").float()
-                )
-                replay_log(plan.demonstrations, agent, self.collector.setup, rates)
+                replay_log(plan.demonstrations, agent, self.collector.setup, learner_configs)
             self._resources = resources.pop_all()
         self.exact_evaluator = ExactEvaluator(plan.env_spec, learner_configs)
         self.failures = FailureLog(self.learner_count)
-        self._best = BestWeights(self.learner_count)
+        self._best_scores = torch.full((self.learner_count,), -torch.inf, dtype=torch.float64)
+        self._best_weights: StateDict = {}
         self.final_metrics: Metrics = {}
         self.seconds = 0.0
         self._block_progress, self._block_end = 0.0, get_block_end(0, settings)
@@ -140,16 +131,17 @@ class Trainer:
 
     def run(self, should_stop: Callable[[], bool] = lambda: False) -> None:
         """Train until the budget is spent, or until `should_stop`, which is polled several times a second."""
-        chunk_sizer, collector = ChunkSizer(), self.collector
+        chunk_size, collector = 1, self.collector
         for observer in self.observers:
             observer.on_start(self._settings, self.plan.env_spec)
         while not self.finished and not should_stop():
             start_time = time.perf_counter()
-            step_count = min(chunk_sizer.step_count, self._block_end - collector.vector_step_count)
+            step_count = min(chunk_size, self._block_end - collector.vector_step_count)
             collector.run(step_count)
             step = self.step  # waits for a GPU
             elapsed = time.perf_counter() - start_time
-            chunk_sizer.update(step_count, elapsed)
+            affordable_count = int(step_count * _CHUNK_SECONDS / max(elapsed, 1e-9))
+            chunk_size = max(1, min(affordable_count, max(chunk_size, 8 * step_count)))
             self.seconds += elapsed
             if is_block_end := collector.vector_step_count == self._block_end:
                 self._finish_block()
@@ -162,10 +154,10 @@ class Trainer:
     def _finish_block(self) -> None:
         start_time, settings, schedule = time.perf_counter(), self._settings, self.collector.schedule
         schedule.refresh()
-        if settings.init:
-            self._rescale_source_values()
         totals = self._get_totals()
         self._check_learners(totals)
+        if settings.init:
+            self._rescale_source_values()
         previous_progress, progress, metrics = self._block_progress, schedule.get_progress(), {}
         if progress < 1 and is_evaluation_due(previous_progress, progress, settings.evals):
             metrics = self._evaluate(progress)
@@ -192,6 +184,9 @@ class Trainer:
         error_sum, error_count = (totals - self._checked_totals)[3:]
         self._checked_totals, collector = totals, self.collector
         largest_reward = collector.statistics.get_reward_range().abs().amax(0) + abs(self._settings.initial_q)
+        largest_reward += (
+            self._source_reward_range.abs().amax(0).nan_to_num()
+        )  # the values may be in its unit
         self._add_failures(self.env.errors)
         self._add_failures(
             self.failures.find_diverged(
@@ -221,10 +216,18 @@ class Trainer:
         if collector.visits is not None:
             coverage = compute_coverage(collector.visits.visit_counts, self.plan.env_spec.mdp)
             metrics["learning/coverage"] = torch.full_like(metrics["greedy/return"], coverage)
-        self._best.update(metrics["greedy/return"], collector.agent.weights())
+        self._keep_best_weights(metrics["greedy/return"])
         if settings.stop_at is not None and not is_final:
             collector.schedule.stop(metrics["greedy/return"] >= settings.stop_at)
         return metrics
+
+    def _keep_best_weights(self, scores: Tensor) -> None:
+        """scores: [L]; a tie goes to the later weights."""
+        improved = scores >= self._best_scores
+        self._best_scores = scores.where(improved, self._best_scores)
+        for name, tensor in self.collector.agent.weights().items():
+            condition = improved.to(tensor.device).view(-1, *[1] * (tensor.ndim - 1))
+            self._best_weights[name] = tensor.where(condition, self._best_weights.get(name, tensor)).detach()
 
     def _collect_metrics(self, totals: Tensor) -> Metrics:
         """Return the training metrics since the previous snapshot."""
@@ -264,7 +267,7 @@ class Trainer:
 
     def create_policy(self, learner: int = 0, best: bool = False) -> Policy:
         self.failures.require_learner(learner)
-        weights = self._best.weights if best and self._best.weights else self.collector.agent.weights()
+        weights = self._best_weights if best and self._best_weights else self.collector.agent.weights()
         learner_weights = {
             name: tensor.detach()[learner : learner + 1].clone() for name, tensor in weights.items()
         }
@@ -280,20 +283,17 @@ class Trainer:
             ),
             "checked_totals": self._checked_totals,
             "logged_totals": self._logged_totals,
-            "best_score": self._best.scores,
+            "best_score": self._best_scores,
             "initial_score": self.initial_scores,
             "source_reward_range": self._source_reward_range,
         }
-        return (
-            state
-            | self.collector.state_dict()
-            | prefix_keys(
-                best=self._best.weights,
-                final=self.final_metrics,
-                evaluator=self.evaluator.state_dict(),
-                wrappers=self.env.get_wrapper_state(),
-            )
+        parts = prefix_keys(
+            best=self._best_weights,
+            final=self.final_metrics,
+            evaluator=self.evaluator.state_dict(),
+            wrappers=self.env.get_wrapper_state(),
         )
+        return state | self.collector.state_dict() | parts
 
     def load_state_dict(self, state: StateDict, failures: dict[int, str]) -> None:
         """Whatever `state` lacks keeps its present value."""
@@ -306,9 +306,9 @@ class Trainer:
         block_end, self._block_progress, self._logged_step_count = state["block"].tolist()
         self._block_end = int(block_end)
         self._checked_totals, self._logged_totals = state["checked_totals"], state["logged_totals"]
-        self._best.scores, self.initial_scores = state["best_score"], state["initial_score"]
+        self._best_scores, self.initial_scores = state["best_score"], state["initial_score"]
         self._source_reward_range = state["source_reward_range"]
-        self._best.weights = {
+        self._best_weights = {
             name: x.to(self._settings.device) for name, x in select_prefix(state, "best").items()
         }
         if state["budget"] != initial_state["budget"]:

@@ -1,23 +1,27 @@
-"""`--init`: a new run that starts from the values of another."""
+"""What a new run starts from: the values of another run (`--init`), or a log (`--demonstrations`)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.agents.factory import AgentFactory
+from qtorch.agents.definition import AgentFactory
 from qtorch.agents.registry import AGENTS, applies_to_agent
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.config.schema import FIELDS, Overrides, Settings, apply_overrides, find_unmet_requirements
 from qtorch.errors import UsageError
 from qtorch.inference.policy import create_policy, create_q_function, tabulate_q_function
+from qtorch.logs.dataset import Dataset
 from qtorch.offline.environment import EXCLUDED_VALUE, EnvAdapter
 from qtorch.spaces import Observations
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.training.custom_code import find_code_settings, require_named_code
-from qtorch.types import EnvSpec, StateDict, copy_state
+from qtorch.training.schedules import expand_setting
+from qtorch.types import Agent, EnvSpec, KernelAgent, Setup, StateDict, Transition, copy_state
 
 _MIN_SCALE_CHANGE = 4  # below this factor, ordinary updates adapt the values
 
@@ -144,3 +148,65 @@ def estimate_reward_scale(reward_range: Tensor, source_range: Tensor) -> Tensor:
     logarithms = (reward_range / source_range).log().nan_to_num(torch.inf, torch.inf, torch.inf)
     logarithm = logarithms.gather(0, logarithms.abs().argmin(0, keepdim=True))[0]
     return logarithm.exp().where(logarithm.isfinite() & (logarithm.abs() > math.log(_MIN_SCALE_CHANGE)), 1)
+
+
+def _encode_states(dataset: Dataset, states: np.ndarray, env_spec: EnvSpec) -> Tensor:
+    """From the log's encoding, [K] or [K, D], through its labels, to the environment's."""
+    logged, space = dataset.observations, env_spec.observations
+    codes = np.array(logged.states).T[states] if logged.finite else states
+    columns = [
+        codes[:, index] if labels is None else np.array(labels, float)[codes[:, index].astype(int)]
+        for index, labels in enumerate(logged.labels)
+    ]
+    values = np.stack(columns, 1)
+    is_member = (space.low <= values) & (values <= space.high) & (values % 1 == 0)
+    if not (is_valid := np.where(space.levels, is_member, np.isfinite(values)).all(1)).all():
+        raise UsageError(
+            f"{dataset.name} has the state {values[is_valid.argmin()]}; {env_spec.name} does not"
+        )
+    if space.finite:
+        return torch.from_numpy(np.ravel_multi_index(tuple((values - space.low).astype(int).T), space.levels))
+    return torch.from_numpy(values).float()
+
+
+def convert_log(dataset: Dataset, env_spec: EnvSpec, overrides: Overrides) -> Transition:
+    """Return the K transitions with a known outcome, each tensor [K, ...], in the environment's encoding."""
+    actions = EnvAdapter(env_spec, dataset.observations, dataset.actions, overrides).action_indices
+    has_successor = not dataset.observations.finite or dataset.next_observation < dataset.observations.size
+    if not len(rows := np.flatnonzero(dataset.terminated | (dataset.is_transition & has_successor))):
+        raise UsageError(
+            f"no row of {dataset.name} terminates or leads to a logged state; log whole episodes"
+        )
+    states, next_states, is_final = (
+        dataset.observation[rows],
+        dataset.next_observation[rows],
+        dataset.terminated[rows],
+    )
+    next_states[is_final] = states[is_final]
+    observation, next_observation = (_encode_states(dataset, x, env_spec) for x in (states, next_states))
+    reward, terminated = torch.from_numpy(dataset.reward[rows]).float(), torch.from_numpy(is_final)
+    done = terminated | (observation.roll(-1, 0) != next_observation).reshape(len(rows), -1).any(1)
+    mask = torch.ones(len(rows), env_spec.actions.size, dtype=torch.bool)
+    if dataset.next_allowed_actions is not None:
+        mask[:, actions] = torch.from_numpy(dataset.next_allowed_actions[rows])
+    return Transition(
+        observation, actions[dataset.action[rows]], reward, next_observation, terminated, done, mask
+    )
+
+
+@torch.no_grad()
+def replay_log(log: Transition, agent: Agent, setup: Setup, learner_configs: Sequence[Settings]) -> None:
+    """Pass the log to `agent.learn`. Each of the N environments reads it cyclically from its own offset."""
+    row_count, env_count = len(log.action), setup.settings.num_envs
+    # A table has no replay buffer, so a reward reaches the start of its episode only in reverse order.
+    is_reversed = isinstance(agent, KernelAgent)
+    alpha, epsilon = (expand_setting(learner_configs, name).float() for name in ("alpha", "epsilon_start"))
+    offsets = (torch.arange(env_count) * row_count // env_count).expand(setup.learners, -1)
+    step_count = -(-(setup.settings.demonstration_steps or row_count) // env_count)
+    for index in range(step_count):
+        rows = (offsets + (-1 - index if is_reversed else index)) % row_count
+        step = Transition._make(x[rows].to(setup.device) for x in log if x is not None)
+        done = step.done | is_reversed | (index == step_count - 1)
+        agent.learn(
+            step._replace(done=done, next_mask=step.next_mask if setup.masked else None), alpha, epsilon
+        )

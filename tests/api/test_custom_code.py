@@ -60,3 +60,11 @@ def test_an_invalid_agent_or_argument_is_refused(settings, message):
     with pytest.raises(qtorch.UsageError, match=message):
         qtorch.train(**settings)
     assert not list(Path().iterdir())
+
+
+def test_an_edited_config_does_not_make_a_resume_import_code():
+    config = qtorch.train(steps=10, out="run").path / "config.toml"
+    Path("rule.py").write_text("raise AssertionError('imported')")
+    config.write_text('baseline = "rule.py:act"\n' + config.read_text())
+    with pytest.raises(qtorch.UsageError, match="give --baseline again"):
+        qtorch.train(resume="run")

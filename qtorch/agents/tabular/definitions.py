@@ -15,8 +15,16 @@ from qtorch.agents.tabular.q_table import build_tabular_q_function, choose_max_s
 from qtorch.agents.tabular.rules import get_rule
 from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.defaults import estimate_steps, fit_env_count
-from qtorch.config.schema import EPISODE_CAP, EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings
-from qtorch.config.tabular_settings import ModelSettings, TabularSettings, TemporalDifferenceSettings
+from qtorch.config.schema import (
+    EPISODE_CAP,
+    EPSILON_SETTINGS,
+    ModelSettings,
+    Overrides,
+    Settings,
+    StepSizeSettings,
+    TabularSettings,
+    TemporalDifferenceSettings,
+)
 from qtorch.errors import UsageError
 from qtorch.types import EnvRequest, EnvSpec
 
