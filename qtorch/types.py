@@ -301,6 +301,7 @@ class EnvSpec:
     map: str | None = None
     render_modes: tuple[str, ...] = ()
     fingerprint: str = ""  # a hash of the content
+    without_memory: "EnvSpec | None" = None  # the environment itself, if its observations here are summaries
 
     @property
     def max_default_env_count(self) -> int | None:

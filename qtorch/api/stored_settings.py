@@ -25,6 +25,7 @@ from qtorch.config.toml_file import read_config
 from qtorch.envs.fingerprint import is_same_fingerprint
 from qtorch.envs.gymnasium_env import index_seen_states
 from qtorch.envs.loading import load_env
+from qtorch.envs.memory_env import add_memory
 from qtorch.envs.sources import is_map_file, refers_to_code
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.selection import require_device
@@ -116,6 +117,7 @@ def load_stored_env(
         )
     merged = _merge(stored, overrides, directory, directory, uses)
     env_spec = index_seen_states(load_env(merged), stored.get("max_states"))
+    env_spec = add_memory(env_spec) if stored.get("memory") else env_spec
     for name in () if checkpoint.is_from_log else ("observations", "actions"):
         if getattr(checkpoint, name) != getattr(env_spec, name):
             raise UsageError(

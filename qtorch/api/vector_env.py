@@ -1,24 +1,16 @@
 """`qtorch.make_vector_env`: batched environments for a user's own training loop."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.loading import load_env
+from qtorch.envs.tensor_env import bind_step
 from qtorch.errors import UsageError
-from qtorch.kernels.backends.selection import create_backend, require_device
-from qtorch.kernels.primitives import Batch
-from qtorch.types import EnvKernel, EnvRequest, StepBuffers, Transition
-
-
-class _Step(NamedTuple):
-    env: EnvKernel
-    buffers: StepBuffers
-
-    def run(self, batch: Batch) -> None:
-        self.env.step(batch, self.buffers)
+from qtorch.kernels.backends.selection import require_device
+from qtorch.types import EnvRequest, Transition
 
 
 class BatchedEnv:
@@ -34,10 +26,8 @@ class BatchedEnv:
         request = EnvRequest(
             *shape, time_limit, settings.seed, torch.device(settings.device), settings.workers
         )
-        self._env = env = env_spec.build(request)
-        self._step = env.step_on_host
-        if env.kernel is not None:
-            self._step = create_backend(settings).bind(_Step.run, _Step(env.kernel, env.buffers), shape).step
+        self._env = env_spec.build(request)
+        self._step = bind_step(self._env)
 
     @property
     def observation(self) -> Tensor:

@@ -18,3 +18,4 @@ KEPT_EPISODES = 2**26  # over all learners
 SOLVER_WORK = 10**11  # outcomes × sweeps
 SWEEP_CONFIGURATIONS = 10_000
 SWEEP_LEARNERS = 2**22
+MEMORY_COLUMNS = 2**15

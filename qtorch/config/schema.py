@@ -159,11 +159,15 @@ class UserAgentSettings:
 
 # In these groups, each default gives the textbook algorithm.
 @dataclass(frozen=True)
-class TabularSettings:
-    exploration: str = declare_setting("epsilon-greedy", make_choice_parser(*EXPLORATIONS), "table and model",
-        "|".join(EXPLORATIONS),
-        "the behavior policy (default: count; epsilon-greedy with any "
-        "--epsilon-* flag or an on-policy --rule)", requires="interaction")
+class ExplorationSettings:
+    exploration: str = declare_setting("epsilon-greedy", make_choice_parser(*EXPLORATIONS),
+        "exploration schedule", "|".join(EXPLORATIONS),
+        "the behavior policy (default: count; epsilon-greedy for mlp, with any --epsilon-* flag, "
+        "or with an on-policy --rule)", requires="interaction")
+
+
+@dataclass(frozen=True)
+class TabularSettings(ExplorationSettings):
     temperature: float | None = declare_setting(None, make_number_parser(0, above=True), "table and model",
         "T", "the Boltzmann temperature, in units of reward (default: epsilon times the range of Q)",
         requires="interaction")

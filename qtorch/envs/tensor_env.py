@@ -1,16 +1,27 @@
 """L × N copies of an environment as tensors: the time limit and the resets, around any dynamics."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from qtorch.config.schema import Settings
 from qtorch.errors import require_indices
+from qtorch.kernels.backends.selection import create_backend
 from qtorch.kernels.primitives import Batch, Value, iterate_lanes, load, store, where
 from qtorch.kernels.random import advance_counter, create_counters
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.spaces import Observations
-from qtorch.types import EnvKernel, EnvRequest, StateDict, StepBuffers, copy_state, create_step_buffers
+from qtorch.types import (
+    EnvKernel,
+    EnvRequest,
+    StateDict,
+    StepBuffers,
+    VectorEnv,
+    copy_state,
+    create_step_buffers,
+)
 
 
 class Dynamics(Protocol):
@@ -106,3 +117,21 @@ class TensorEnv:
 
     def close(self) -> None:
         """Tensors hold no resources."""
+
+
+class _Step(NamedTuple):
+    env: EnvKernel
+    buffers: StepBuffers
+
+    def run(self, batch: Batch) -> None:
+        self.env.step(batch, self.buffers)
+
+
+def bind_step(env: VectorEnv) -> Callable[..., None]:
+    """Return the whole step of any vector environment, outside the kernels of the training loop."""
+    if env.kernel is None:
+        return env.step_on_host
+    action = env.buffers.action
+    backend = create_backend(Settings(device=str(action.device)))
+    step = backend.bind(_Step.run, _Step(env.kernel, env.buffers), (len(action), action.shape[1])).step
+    return lambda enabled=None: step()

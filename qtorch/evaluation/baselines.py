@@ -114,6 +114,7 @@ def evaluate_baselines(
     env_spec: EnvSpec, settings: Settings, rule: Rule | None, final: FinalEvaluation
 ) -> dict[str, Any]:
     """Return the entries of result.json. A masked action is replaced by the first allowed one."""
+    env_spec = env_spec.without_memory or env_spec
     if env_spec.mdp:
         return _evaluate_exactly(env_spec, env_spec.mdp, settings.horizon, rule)
     seed, count, training_steps, eval_steps, wrapper_state = final

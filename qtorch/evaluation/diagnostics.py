@@ -136,10 +136,8 @@ def _find_causes(run: Evidence, symptom: str) -> Findings:
         advice = f"more {flag}"
         if run.uses("exploration") and settings.exploration != "count":
             optimism = f", or --initial-q {float(mdp.reward.max()) if mdp else 1:g}"
-            optimism *= settings.initial_q <= 0 == run.reward_range[1]
+            optimism *= run.uses("initial_q") and settings.initial_q <= 0 == run.reward_range[1]
             advice = f"--exploration count{optimism}, with more {flag} if need be"
-        elif not run.uses("exploration") and run.env_spec.observations.finite:
-            advice = "--agent model, which explores by visit counts"
         yield "no-reward", f"No reward for reaching a goal was ever received. Try {advice}."
 
     length, lowest_reward = run.get_last("greedy/length"), run.reward_range[0]
@@ -183,7 +181,7 @@ def _format_budget_advice(run: Evidence) -> str:
 
 def _check_coverage(run: Evidence) -> Findings:
     """A table cannot generalize, so a better policy may lie behind any pair that it has hardly tried."""
-    counts, is_table = run.visit_counts, run.env_spec.observations.finite and run.uses("exploration")
+    counts, is_table = run.visit_counts, run.env_spec.observations.finite and run.uses("initial_q")
     if run.solution or run.score >= (run.env_spec.threshold or math.inf) or counts is None or not is_table:
         return
     allowed = counts.any(1, keepdim=True).expand_as(counts) & (True if run.masks is None else run.masks.cpu())

@@ -45,14 +45,15 @@ class PolicyGraph(torch.nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self._policy, self._space = policy, policy.observations.source or policy.observations
+        observations = policy.observations
+        self._policy, self._space = policy, observations.source or observations.current or observations
         space, shape = self._space, self._space.shape
         labels = [np.asarray(policy.actions.decode(x), object).tolist() for x in range(policy.actions.size)]
         are_integers = all(isinstance(x, int) and abs(x) < 2**63 for x in np.array(labels, object).flat)
         self._action_values = torch.tensor(np.array(labels if are_integers else range(len(labels)), np.int64))
         self.metadata: dict[str, Any] = {"action_labels": labels}
         self.metadata["action_encoding"] = "value" if are_integers else "index"
-        self._is_scalar = len(space.low) == 1 and space.is_integer and policy.observations.finite
+        self._is_scalar = len(space.low) == 1 and space.is_integer and (space.finite or observations.finite)
         self._missing_values: Tensor | None = None  # what replaces NaN in each column, [D]
         rows = None if policy.seen_states is None else policy.seen_states.get_observations()
         if isinstance(space, LabelledObservations):
@@ -61,7 +62,9 @@ class PolicyGraph(torch.nn.Module):
             self.metadata["observation_paths"] = space.paths
         self._lookup = None if rows is None else RowLookup(rows.astype("i8" if self._is_scalar else "f4"))
         observation = torch.zeros(2, dtype=torch.int64) if self._is_scalar else torch.zeros(2, *shape)
-        self.examples = observation, torch.ones(2, len(labels), dtype=torch.bool)  # for tracing
+        self.examples = {"observation": observation, "action_mask": torch.ones(2, len(labels)).bool()}
+        if policy.memory is not None:  # the summary, then 1 + the previous action; zeros start an episode
+            self.examples["state"] = torch.zeros(2, len(policy.observations.low) + 1)
 
     def _describe_labels(self, space: LabelledObservations) -> np.ndarray | None:
         """Return the input for each state, [S, D], if they are finite."""
@@ -78,15 +81,18 @@ class PolicyGraph(torch.nn.Module):
             return None
         return np.stack([x[codes] for x, codes in zip(inputs, space.states, strict=True)], 1)
 
-    def forward(self, observation: Tensor, action_mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, observation: Tensor, action_mask: Tensor, state: Any = None) -> tuple[Tensor, ...]:
         values = observation[:, None] if self._is_scalar else observation.flatten(1)
         if self._missing_values is not None:
             values = torch.where(values.isnan(), self._missing_values, values)
         encoded, is_valid = (self._lookup or self._space.encode_batch)(values)
         if self._policy.seen_states is not None:
             encoded, is_valid = torch.where(is_valid, encoded + 1, 0), torch.ones_like(is_valid)
+        if self._policy.memory is not None:
+            encoded = self._policy.memory.advance(state[:, :-1], state[:, -1].long() - 1, encoded)
         q = self._policy.q_function(encoded[None])[0].float()
         action_mask = action_mask & is_valid[:, None]  # also broadcasts the default, [1, A]
         action = self._policy.select_actions(q, encoded, action_mask)
         # ONNX has no assertion. An index that is out of bounds makes the runtime raise an error instead.
-        return self._action_values[torch.where(action_mask.any(1), action, self._policy.actions.size)], q
+        value = self._action_values[torch.where(action_mask.any(1), action, self._policy.actions.size)]
+        return (value, q) if state is None else (value, q, torch.cat([encoded, action[:, None] + 1.0], 1))

@@ -35,12 +35,14 @@ def convert_to_onnx(policy: Policy) -> bytes:
     graph = PolicyGraph(policy).eval()
     try:
         with _silence_exporter(), torch.no_grad():
-            shapes = ({0: torch.export.Dim("B")},) * 2
+            shapes = ({0: torch.export.Dim("B")},) * len(graph.examples)
             program = torch.onnx.export(
-                torch.export.export(graph, graph.examples, dynamic_shapes=shapes, strict=False),
+                torch.export.export(
+                    graph, tuple(graph.examples.values()), dynamic_shapes=shapes, strict=False
+                ),
                 dynamic_shapes=shapes,
-                input_names=["observation", "action_mask"],
-                output_names=["action", "q_values"],
+                input_names=list(graph.examples),
+                output_names=["action", "q_values", "next_state"][: len(graph.examples)],
                 opset_version=_OPSET_VERSION,
                 verbose=False,
             )

@@ -17,6 +17,7 @@ from qtorch.inference.prediction import read_states
 from qtorch.kernels.backends.eager import EagerBackend
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.spaces import Actions, Observations
+from qtorch.spaces.memory import Memory
 from qtorch.types import QFunction, Setup, StateDict
 
 
@@ -40,8 +41,17 @@ class Policy:
         self.seen_states = None if observations.source is None else SeenStates(observations)
         if self.seen_states is not None:
             self.seen_states.load(self.wrapper_state, frozen=True)
+        self.memory = None if observations.current is None else Memory(observations.current, actions.size)
+        self.reset()
+
+    def reset(self) -> None:
+        """Start an episode. It matters only after `--memory`."""
+        self._summary, self._action = torch.zeros(len(self.observations.low)), -1
 
     def _encode(self, observation: Any) -> int | np.ndarray:
+        if self.memory is not None and (space := self.observations.current):
+            encoded = torch.as_tensor(space.encode(observation, strict=False))
+            return self.memory.advance(self._summary, torch.tensor(self._action), encoded).numpy()
         if self.seen_states is None:
             return self.observations.encode(observation, strict=False)
         return self.seen_states.get_index(self.seen_states.source.encode_key(observation, strict=False))
@@ -59,7 +69,9 @@ class Policy:
         """Return the action for `env.step`, among those in `action_mask`."""
         encoded = self._encode(observation)
         if action_mask is not None or not isinstance(encoded, int):
-            return self.actions.decode(self._select_action(encoded, action_mask))
+            self._action = self._select_action(encoded, action_mask)
+            self._summary = torch.as_tensor(encoded)
+            return self.actions.decode(self._action)
         if encoded not in self._cached_actions:
             self._cached_actions[encoded] = self._select_action(encoded, None)
         return self.actions.decode(self._cached_actions[encoded])
@@ -81,6 +93,8 @@ class Policy:
 
     def predict(self, table: Any) -> np.ndarray:
         """Return an action for each row of a DataFrame, a dictionary of arrays or a file."""
+        if self.memory is not None:
+            raise UsageError("a policy with --memory needs whole episodes; call it on each observation")
         encoded, masks = read_states(table, self.observations, self.actions, self.seen_states)
         indices = self.select_actions(self.batch_q_values(encoded), encoded, masks).cpu().numpy()
         labels = list(map(self.actions.decode, range(self.actions.size)))

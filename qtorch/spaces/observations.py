@@ -89,6 +89,7 @@ class Observations:
     # If set, this is a range of indices, which are assigned to the observations of `source` as they occur.
     source: "Observations | None" = None
     arrays: list[list[Any]] = field(default_factory=list)  # a nested space's shapes and dtypes
+    current: "Observations | None" = None  # if set, this is a summary of an episode in that space
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", list(self.shape) or [len(self.low)])
@@ -105,8 +106,8 @@ class Observations:
         """`values` is the result of `asdict`, with None for each infinite bound."""
         low = [-math.inf if bound is None else bound for bound in values["low"]]
         high = [math.inf if bound is None else bound for bound in values["high"]]
-        source = cls.from_json(values["source"]) if values.get("source") else None
-        return cls(**{**values, "low": low, "high": high, "source": source})
+        nested = {name: cls.from_json(values[name]) for name in ("source", "current") if values.get(name)}
+        return cls(**{**values, "low": low, "high": high, **nested})
 
     @classmethod
     def of(cls, space: "spaces.Space | Observations") -> "Observations":

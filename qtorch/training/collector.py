@@ -79,7 +79,7 @@ class Collector:
         visit_indexer: StateIndexer | Discretizer | None,
     ) -> None:
         self._settings = settings = plan.settings
-        self._env = env
+        self._env, self._stores_episodes = env, not (plan.env_spec.uses_gymnasium or plan.env_spec.is_batched)
         self._observers = [observer for observer in observers if observer.requires_transitions]
         self.vector_step_count = 0
         buffers, gamma = env.buffers, expand_setting(learner_configs, "gamma").float()
@@ -210,7 +210,7 @@ class Collector:
         self.statistics.load_state_dict(select_prefix(state, "statistics"))
         if self.visits is not None:
             copy_state(self.visits.state_dict(), select_prefix(state, "visits"))
-        if self._env.kernel is None and self.schedule.active.any():  # its episodes were not stored
+        if not self._stores_episodes and self.schedule.active.any():
             self._env.reset(seed)
             self.statistics.discard_current_episodes()
             if isinstance(self.agent, EpisodicAgent):

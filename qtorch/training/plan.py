@@ -22,6 +22,7 @@ from qtorch.config.parsing import is_serializable
 from qtorch.config.schema import EPISODE_CAP, Overrides, Settings, find_unmet_requirements, format_flag
 from qtorch.envs.gymnasium_env import index_seen_states
 from qtorch.envs.loading import load_env
+from qtorch.envs.memory_env import add_memory
 from qtorch.envs.user_code import get_signature
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.backends.selection import require_device
@@ -82,6 +83,7 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
         return replace(_create_log_plan(overrides, code), source=source_path)
     definition = _select_agent(overrides, code)
     env_spec = env_spec or load_env(overrides)
+    env_spec = add_memory(env_spec) if overrides.get("memory") else env_spec
     values, demonstrations = name_objects(overrides), None
     if source and not source.is_from_log:
         require_same_spaces(source, env_spec)

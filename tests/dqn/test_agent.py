@@ -250,3 +250,30 @@ def test_default_network_learns_the_values_of_frozen_lake_without_bias():
     exact = qtorch.solve(env="FrozenLake-v1")["q"].amax(1).float()
     learned = train(env="FrozenLake-v1", **QUICK).policy().q_table().amax(1)
     assert (learned - exact[:16])[exact[:16] > 0].mean().abs() < 0.02
+
+
+class Combination(gymnasium.Env):
+    """Twelve binary choices in a row must be right, which random actions do once in 4,096 episodes."""
+
+    observation_space, action_space = spaces.Box(0, 12), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.position = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        is_right = action == 0b010011101001 >> self.position & 1
+        self.position += is_right
+        return (
+            np.float32([self.position]),
+            float(self.position == 12),
+            self.position == 12 or not is_right,
+            False,
+            {},
+        )
+
+
+@pytest.mark.parametrize("exploration", ["count", "epsilon-greedy"])
+def test_count_exploration_finds_a_reward_that_random_actions_miss(exploration):
+    run = train(env=Combination, exploration=exploration, steps=800, num_envs=4, keep_episodes=True, **QUICK)
+    assert (run.episode_returns.nansum() >= 2) == (exploration == "count")

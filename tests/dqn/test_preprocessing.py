@@ -4,8 +4,8 @@ import torch
 from builders import make_agent
 from gymnasium import spaces
 
-from qtorch.agents.dqn.preprocessing import ImageLayout, detect_images
 from qtorch.spaces import Observations
+from qtorch.spaces.images import ImageLayout, detect_images
 
 ACTIVE = torch.tensor([[True]])
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qtorch.agents.dqn.exploration import PersistentEpsilonGreedy
 from qtorch.agents.dqn.learner import DqnLearner
+from qtorch.agents.dqn.novelty import CountExploration
 from qtorch.agents.dqn.popart import invert_scale
 from qtorch.agents.dqn.priorities import PrioritizedReplayBuffer
 from qtorch.agents.dqn.replay import ReplayBuffer
@@ -45,7 +46,8 @@ class DqnAgent:
     def __init__(self, setup: Setup) -> None:
         self.setup, self._settings = setup, (settings := setup.settings)
         self.learner, self.replay = DqnLearner(setup), _create_replay(setup)
-        self._exploration = PersistentEpsilonGreedy(setup)
+        exploration_class = CountExploration if settings.exploration == "count" else PersistentEpsilonGreedy
+        self._exploration = exploration_class(setup)
         self._warmup_step_count = max(-(-settings.warmup // settings.num_envs), settings.n_step)
         self._step_count = 0  # a CUDA graph advances only `replay.step_count`
         self._max_regret = torch.full_like(setup.gamma, math.inf)
@@ -54,11 +56,11 @@ class DqnAgent:
         return self.learner.online(observation)
 
     def act(self, observation: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
-        return self._exploration.select_actions(self.q_values(observation), mask, epsilon)
+        return self._exploration.select_actions(observation, self.q_values(observation), mask, epsilon)
 
     def learn(self, step: Transition, alpha: Tensor, epsilon: Tensor) -> Tensor | None:
         self.replay.add(step, self._exploration.explored)
-        self._exploration.observe(step.reward, step.done)
+        self._exploration.observe(step)
         self._step_count += 1
         td_errors = None
         for _ in range(self._count_due_rounds()):

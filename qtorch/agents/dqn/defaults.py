@@ -9,13 +9,14 @@ from qtorch.agents.definition import AgentDefinition
 from qtorch.agents.dqn.agent import DqnAgent
 from qtorch.agents.dqn.layers import choose_channels
 from qtorch.agents.dqn.networks import build_q_function
-from qtorch.agents.dqn.preprocessing import detect_images
 from qtorch.agents.dqn.replay import count_observation_bytes
 from qtorch.config import limits
 from qtorch.config.defaults import estimate_steps
 from qtorch.config.network_settings import NetworkSettings
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings, format_flag
+from qtorch.config.schema import ExplorationSettings
 from qtorch.errors import UsageError, require_at_most
+from qtorch.spaces.images import detect_images
 from qtorch.types import EnvSpec
 
 _MIN_REPLAY_SIZE, _MAX_REPLAY_SIZE = 25_000, 500_000
@@ -112,6 +113,8 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     }
     defaults |= {} if is_tabulated else _get_return_defaults(overrides, env_spec, update_count)
     defaults |= _get_network_defaults(overrides, env_spec, 1 if is_tabulated else update_count)
+    if overrides.get("exploration") == "count":
+        defaults |= {"epsilon_end": 0.2, "epsilon_fraction": 0.6, "explore_rewards": 0}
     if "init" in overrides:
         alpha = _FINE_TUNING_ALPHA_FRACTION * defaults["alpha"]
         defaults |= {"alpha": alpha, "explore_rewards": 0, "warmup": max(100, steps * 3 // 100)}
@@ -130,6 +133,8 @@ def _validate(settings: Settings, env_spec: EnvSpec) -> None:
     value_count = settings.seeds * max(settings.batch_size, settings.num_envs) * width
     advice = "lower --batch-size, --num-envs, --hidden or --seeds"
     require_at_most("the numbers in one update", value_count, limits.NETWORK_ACTIVATIONS, advice)
+    if settings.exploration == "boltzmann":
+        raise UsageError("--exploration boltzmann is for --agent table or model; use count or epsilon-greedy")
     if settings.kernel_sizes and len(settings.kernel_sizes) != len(settings.channels or ()):
         raise UsageError("--kernel-sizes needs one size for each entry of --channels")
     if max_steps <= settings.warmup:
@@ -150,7 +155,7 @@ def _validate(settings: Settings, env_spec: EnvSpec) -> None:
 
 MLP = AgentDefinition(
     "mlp",
-    (StepSizeSettings, NetworkSettings),
+    (StepSizeSettings, ExplorationSettings, NetworkSettings),
     DqnAgent,
     build_q_function,
     _get_defaults,

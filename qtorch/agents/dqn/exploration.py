@@ -23,7 +23,7 @@ from qtorch.kernels.primitives import (
 )
 from qtorch.kernels.rows import gather_row, get_action_value
 from qtorch.kernels.targets import best_value
-from qtorch.types import Setup, StateDict
+from qtorch.types import Setup, StateDict, Transition
 
 _MAX_DURATION = 32
 _MIN_INVERSE_ROOT = (_MAX_DURATION + 1) ** -0.5
@@ -126,7 +126,7 @@ class PersistentEpsilonGreedy:
         self._select_actions = setup.backend.bind(_ActionKernel.select_actions, self._kernel, shape).step
         self._observe = setup.backend.bind(_ActionKernel.observe, self._kernel, shape).step
 
-    def select_actions(self, q: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
+    def select_actions(self, observation: Tensor, q: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
         """q and mask: [L, N, A]; epsilon: [L, 1]."""
         self._q.copy_(q)
         if self._mask is not None:
@@ -136,10 +136,9 @@ class PersistentEpsilonGreedy:
         self._select_actions()
         return self._kernel.action.clone()
 
-    def observe(self, reward: Tensor, done: Tensor) -> None:
-        """Both are [L, N]."""
-        self._kernel.reward.copy_(reward)
-        self._kernel.done.copy_(done)
+    def observe(self, step: Transition) -> None:
+        self._kernel.reward.copy_(step.reward)
+        self._kernel.done.copy_(step.done)
         self._observe()
 
     def state_dict(self) -> StateDict:

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from qtorch.agents.dqn.fused_mlp import MAX_FUSED_BATCH_SIZE, FusedMlp
 from qtorch.agents.dqn.layers import ConvolutionalBranch, Mlp
-from qtorch.agents.dqn.preprocessing import Preprocessor, detect_images
+from qtorch.agents.dqn.preprocessing import Preprocessor
 from qtorch.agents.dqn.user_module import UserModules
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.random import derive_seed, seed_global_generators
 from qtorch.spaces import Observations
+from qtorch.spaces.images import detect_images
 from qtorch.types import Setup, StateDict, copy_state, prefix_keys
 
 

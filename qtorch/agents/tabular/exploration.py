@@ -48,6 +48,17 @@ def compute_novelty_bonus(visit_count: Value) -> Value:
     return to_float(1.0 / sqrt(to_double(visit_count) + 1.0))
 
 
+def compute_novelty_target(next_novelty: Row, next_mask: Row, terminated: Value, visit_count: Value) -> Value:
+    next_value = where(terminated, 0.0, NOVELTY_DISCOUNT * best_value(next_novelty, next_mask))
+    return maximum(next_value, compute_novelty_bonus(visit_count))
+
+
+def resample_episode_uniform(previous: Value, done: Value, uniform: Value) -> Value:
+    """Return the number that decides whether an episode is directed."""
+    unchanged = where(uniform < _SWITCH_PROBABILITY, uniform / _SWITCH_PROBABILITY, previous)
+    return where(done, uniform, unchanged)
+
+
 def _select(if_true: Value, if_false: Value, condition: Value) -> Value:
     return where(condition, if_true, if_false)
 
@@ -63,14 +74,12 @@ class Novelty(NamedTuple):
     episode_uniforms: Tensor  # [L, N]: an episode is directed if its number is below ε
 
     def compute_target(self, sample: Sample, visit_count: Value) -> Value:
-        next_u = best_value(self.table.get_action_values(sample.learner, sample.next_state), sample.next_mask)
-        bonus = compute_novelty_bonus(visit_count)
-        return maximum(where(sample.terminated, 0.0, NOVELTY_DISCOUNT * next_u), bonus)
+        next_u = self.table.get_action_values(sample.learner, sample.next_state)
+        return compute_novelty_target(next_u, sample.next_mask, sample.terminated, visit_count)
 
     def finish_step(self, lane: Value, done: Value, uniform: Value) -> None:
-        switch = uniform < _SWITCH_PROBABILITY
-        unchanged = where(switch, uniform / _SWITCH_PROBABILITY, load(self.episode_uniforms, lane))
-        store(self.episode_uniforms, lane, where(done, uniform, unchanged))
+        previous = load(self.episode_uniforms, lane)
+        store(self.episode_uniforms, lane, resample_episode_uniform(previous, done, uniform))
 
 
 class BehaviorPolicy(NamedTuple):

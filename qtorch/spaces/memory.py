@@ -1,0 +1,68 @@
+"""`--memory`: a fixed summary of an episode (compare the memory traces of Eberhard et al. 2025)."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtorch.config import limits
+from qtorch.errors import require_at_most
+from qtorch.spaces.images import detect_images
+from qtorch.spaces.observations import Observations
+
+_WINDOW_SIZE = 4
+_TRACE_DECAYS = (0.6, 0.9, 1.0)
+
+
+class Memory:
+    """The summary is both what a network sees and the whole state of the transform.
+
+    x is an observation, with its discrete columns one-hot, and then the previous action, one-hot. The summary
+    is the last four x (for continuous columns, the last one and the three changes before it), the sums
+    z ← λz + x for three λ, and the episode's first x. For an image it is the last four frames.
+    """
+
+    def __init__(self, space: Observations, action_count: int, device: torch.device | str = "cpu") -> None:
+        self._action_count, levels = action_count, np.array(space.levels)
+        self._image = next((each for each in detect_images(space) if len(each.columns) == len(levels)), None)
+        self._digits = torch.tensor(space.list_digits(), device=device) if space.finite else None
+        if self._image is not None:
+            shape = [*self._image[:2], self._image.channels * _WINDOW_SIZE]
+            bounds = ([bound] * math.prod(shape) for bound in (min(0, *space.low), max(space.high)))
+            flags = [all(space.discrete)] * math.prod(shape)
+            self.observations = Observations([[]], *bounds, flags, shape, space.dtype, current=space)
+            return
+        widths = np.maximum(levels, 1)
+        width = (int(widths.sum()) + action_count) * (_WINDOW_SIZE + len(_TRACE_DECAYS) + 1)
+        require_at_most("the columns of --memory", width, limits.MEMORY_COLUMNS, "use a Box for many values")
+        bounds = ([bound] * width for bound in (-math.inf, math.inf))
+        self.observations = Observations([[]], *bounds, [False] * width, current=space)
+        columns = np.repeat(np.arange(len(levels)), widths)  # the source of each column of x
+        values = np.arange(len(columns)) - (widths.cumsum() - widths)[columns] + np.array(space.low)[columns]
+        self._columns = torch.tensor(columns, device=device)
+        self._values = torch.tensor(values, dtype=torch.float32, device=device)  # of each one-hot column
+        self._is_continuous = torch.tensor(np.pad(levels[columns] == 0, (0, action_count)), device=device)
+        self._decays = torch.tensor(_TRACE_DECAYS, device=device)[:, None]
+
+    def advance(self, summary: Tensor, action: Tensor, observation: Tensor) -> Tensor:
+        """Return the summary, [..., M], after `action`, [...], has led to the encoded `observation`.
+
+        The action −1 starts an episode.
+        """
+        if self._digits is not None:
+            observation = observation.unsqueeze(-1) // self._digits[0] % self._digits[1] + self._digits[2]
+        is_first = (action < 0).unsqueeze(-1)
+        summary = torch.where(is_first, 0, summary)
+        if self._image is not None:
+            older_frames = summary.unflatten(-1, self.observations.shape)[..., self._image.channels :]
+            return torch.cat([older_frames, self._image.unflatten(observation).float()], -1).flatten(-3)
+        values = observation.index_select(-1, self._columns).float()
+        features = values.where(self._is_continuous[: len(self._columns)], (values == self._values).float())
+        actions = action.unsqueeze(-1) == torch.arange(self._action_count, device=action.device)
+        x = torch.cat([features, actions.float()], -1)
+        rows = summary.unflatten(-1, (-1, x.shape[-1]))
+        previous = torch.where(self._is_continuous & ~is_first, x - rows[..., 0, :], rows[..., 0, :])
+        traces = torch.addcmul(x.unsqueeze(-2), self._decays, rows[..., _WINDOW_SIZE:-1, :])
+        window, first = rows[..., 1 : _WINDOW_SIZE - 1, :], torch.where(is_first, x, rows[..., -1, :])
+        return torch.cat([x, previous, window.flatten(-2), traces.flatten(-2), first], -1)
