@@ -29,7 +29,7 @@ class CountExploration(PersistentEpsilonGreedy):
         self._row_count = min(space.size or _MAX_CELLS, _MAX_CELLS // setup.actions)
         bin_count = min(max(round(_BIN_COUNT ** (1 / max(space.levels.count(0), 1))), 2), 40)
         self._bin_counts = torch.tensor([levels or bin_count for levels in space.levels], device=device)
-        self._multipliers = create_counters(0, (1, len(space.low)), device)[0]
+        self._multipliers = create_counters(1, (1, len(space.low)), device)[0] | 1
         self._first_rows = torch.arange(shape[0], device=device)[:, None] * self._row_count
         self._exploiting_epsilon = torch.full_like(setup.gamma, _EXPLOITING_EPSILON)
         self._state = {
