@@ -1,6 +1,6 @@
 """Does `mlp` learn with its defaults? Each row trains its seeds together, with no setting but the budget.
 
-pip install swig 'gymnasium[box2d]' minatar && pip install --no-deps flappy-bird-gymnasium
+pip install swig 'gymnasium[box2d]' minatar && pip install --no-deps flappy-bird-gymnasium popgym
 python benchmarks/deep_learning.py [NAME_PREFIX ...] [--seeds K] [--seed 1] [--set NAME=VALUE ...]
 
 A score is the final greedy policy's: exact where the model is known, otherwise a mean over sampled episodes.
@@ -14,7 +14,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from deep_problems import Anonymous, Inventory, SineTrading, create_minatar
+from deep_problems import (
+    Anonymous,
+    Corridor,
+    DeepSea,
+    Inventory,
+    SineTrading,
+    create_cartpole_without_velocities,
+    create_minatar,
+    create_popgym,
+)
 
 import qtorch
 
@@ -99,6 +108,27 @@ CASES += [
         time_limit=5000,
     ),
 ]
+for name, env, steps, target in (
+    ("T-maze 50", partial(Corridor, 50), 100_000, 1),
+    ("CartPole without velocities", create_cartpole_without_velocities, 100_000, 475),
+    ("CartPole", "CartPole-v1", None, 475),
+    ("RepeatPreviousEasy", partial(create_popgym, "RepeatPreviousEasy"), 50_000, 0.99),
+    ("RepeatFirstEasy", partial(create_popgym, "RepeatFirstEasy"), 50_000, 0.99),
+    ("NoisyPositionOnlyCartPoleEasy", partial(create_popgym, "NoisyPositionOnlyCartPoleEasy"), 200_000, 0.95),
+):
+    CASES.append(Case(f"memory {name}", env, steps, target, episode_count=30, settings={"memory": True}))
+for size, steps in ((20, 100_000), (30, 400_000)):
+    CASES.append(
+        Case(
+            f"count deep sea {size}",
+            partial(DeepSea, size),
+            steps,
+            0.99 - 1e-6,
+            10,
+            1,
+            settings={"exploration": "count"},
+        )
+    )
 
 
 def run_case(case: Case, seed_count: int, seed: int, settings: dict[str, str]) -> list[object]:

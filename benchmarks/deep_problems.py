@@ -97,3 +97,59 @@ class SineTrading(gymnasium.Env):
         self.time += 1
         reward = action * self.reward_scale * float(self.CHANGES[self.time])
         return self.FEATURES[self.time - 2 : self.time + 1], float(reward), self.time == 103, False, {}
+
+
+def create_cartpole_without_velocities() -> gymnasium.Env:
+    env = gymnasium.make("CartPole-v1")
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda observation: observation[::2], Box(-5, 5, (2,))
+    )
+
+
+def create_popgym(name: str) -> gymnasium.Env:
+    import popgym.envs
+
+    return getattr(popgym.envs, name)()
+
+
+class Corridor(gymnasium.Env):
+    """A sign at the start says which turn pays 1 after `length` steps; the other turn costs 1."""
+
+    observation_space, action_space = Discrete(4), Discrete(2)
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.remaining = int(self.np_random.integers(2)), self.length
+        return self.sign, {}
+
+    def step(self, action):
+        self.remaining -= 1
+        reward = (2.0 * (action == self.sign) - 1) * (self.remaining < 0)
+        return 2 + (self.remaining <= 0), reward, self.remaining < 0, False, {}
+
+
+class DeepSea(gymnasium.Env):
+    """Descend a grid (Osband et al. 2019). Moving right has a small cost, and pays 1 only after every step."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, size: int) -> None:
+        self.size, self.observation_space = size, Box(0, 1, (size, size))
+        self.right_actions = np.random.default_rng(size).integers(2, size=(size, size))
+
+    def get_observation(self) -> np.ndarray:
+        cells = np.arange(self.size**2).reshape(self.size, self.size)
+        return np.float32(cells == self.row * self.size + self.column)
+
+    def reset(self, *, seed=None, options=None):
+        self.row = self.column = 0
+        return self.get_observation(), {}
+
+    def step(self, action):
+        is_right = action == self.right_actions[self.row, self.column]
+        reward = is_right * (float(self.column == self.size - 1) - 0.01 / self.size)
+        self.row, self.column = self.row + 1, min(max(self.column + 2 * is_right - 1, 0), self.size - 1)
+        return self.get_observation(), reward, self.row == self.size, False, {}

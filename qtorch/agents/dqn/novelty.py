@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.dqn.exploration import PersistentEpsilonGreedy
-from qtorch.agents.tabular.exploration import compute_novelty_target
+from qtorch.agents.tabular.exploration import compute_novelty_target, resample_episode_uniform
 from qtorch.kernels.exploration import epsilon_greedy
 from qtorch.kernels.random import create_counters
 from qtorch.kernels.rows import get_action_value
@@ -75,7 +75,8 @@ class CountExploration(PersistentEpsilonGreedy):
         target = compute_novelty_target(novelty[next_rows], step.next_mask, step.terminated, counts[cells])
         novelty.view(-1).scatter_reduce_(0, cells.view(-1), target.view(-1), "amax", include_self=False)
         state["hold_counts"].copy_(hold_counts)
-        state["episode_uniforms"].copy_(self._uniforms[1].where(step.done, state["episode_uniforms"]))
+        uniforms = state["episode_uniforms"]
+        uniforms.copy_(resample_episode_uniform(uniforms, step.done, self._uniforms[1]))
 
     def state_dict(self) -> StateDict:
         return super().state_dict() | self._state
