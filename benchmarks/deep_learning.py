@@ -118,17 +118,8 @@ for name, env, steps, target in (
 ):
     CASES.append(Case(f"memory {name}", env, steps, target, episode_count=30, settings={"memory": True}))
 for size, steps in ((20, 100_000), (30, 400_000)):
-    CASES.append(
-        Case(
-            f"count deep sea {size}",
-            partial(DeepSea, size),
-            steps,
-            0.99 - 1e-6,
-            10,
-            1,
-            settings={"exploration": "count"},
-        )
-    )
+    case = Case(f"count deep sea {size}", partial(DeepSea, size), steps, 0.99, episode_count=1)
+    CASES.append(case._replace(settings={"exploration": "count"}))
 
 
 def run_case(case: Case, seed_count: int, seed: int, settings: dict[str, str]) -> list[object]:
@@ -148,7 +139,7 @@ def run_case(case: Case, seed_count: int, seed: int, settings: dict[str, str]) -
     seconds, scores = time.process_time() - start_time, sorted(case.compute_scores(run))
     if failures := run.result["failures"]:
         raise RuntimeError(f"{case.name}: learners failed: {failures}")
-    passed = "" if case.target is None else f"{sum(score >= case.target - 1e-9 for score in scores)} of "
+    passed = "" if case.target is None else f"{sum(score >= case.target - 1e-6 for score in scores)} of "
     return [
         case.name,
         f"{run.settings.steps:,}",

@@ -132,7 +132,7 @@ class Corridor(gymnasium.Env):
 
 
 class DeepSea(gymnasium.Env):
-    """Descend a grid (Osband et al. 2019). Moving right has a small cost, and pays 1 only after every step."""
+    """Descend a grid (Osband et al. 2019). Each move right has a small cost, and only all of them pay 1."""
 
     action_space = Discrete(2)
 

@@ -22,15 +22,14 @@ def _create_replay(setup: Setup) -> ReplayBuffer:
     settings = setup.settings
     # A budget in episodes has no known length in steps.
     vector_step_count = (settings.steps or settings.replay_size) / settings.num_envs
-    n_step_end = settings.n_step_end or settings.n_step
     arguments = (setup.observations, setup.actions, settings.replay_size)
     options: dict[str, Any] = {
         "num_envs": settings.num_envs,
         "learners": setup.learners,
         "gamma": setup.gamma,
         "n_step": settings.n_step,
-        "n_step_end": n_step_end,
-        "n_step_decay": (settings.n_step - n_step_end) / (_N_STEP_DECAY_FRACTION * vector_step_count),
+        "n_step_end": settings.n_step_end or settings.n_step,
+        "n_step_decay": 1 / (_N_STEP_DECAY_FRACTION * vector_step_count),
         "steady_n_step": settings.steady_n_step,
         "masked": setup.masked,
         "device": setup.device,

@@ -38,7 +38,7 @@ def count_observation_bytes(observations: Observations) -> int:
 class ReplayBuffer:
     """For each of L learners, the latest `size` transitions of its N environments.
 
-    The arguments have the names of the flags. n falls by `n_step_decay` in each vector step, to `n_step_end`.
+    The arguments have the names of the flags. n falls to its final value in 1 / `n_step_decay` vector steps.
     """
 
     def __init__(

@@ -111,7 +111,7 @@ class Reader(NamedTuple):
     discounts: Tensor  # [L, n + 1]: the powers of γ
     n_step: int
     n_step_end: float
-    n_step_decay: float  # for each vector step
+    n_step_decay: float  # the fraction of its fall in each vector step
     steady_n_step: float
     result: TransitionBatch  # the observations are [L, B·D], and the mask [L·B, A]
     rows: Tensor  # [L, B]: where each return of `result` starts
@@ -124,9 +124,9 @@ class Reader(NamedTuple):
         step_count, total = load(self.ring.step_count, learner), load(self.ring.reward_sum, learner)
         square_total = load(self.ring.reward_square_sum, learner) * step_count * self.ring.env_count
         steadiness = to_float(total * total / square_total)  # 1 if all rewards are equal; NaN if all are 0
-        length = maximum(self.n_step - self.n_step_decay * to_float(step_count), self.n_step_end)
-        length = maximum(self.steady_n_step * steadiness * steadiness, length)
-        return minimum(to_index(length + 0.99), self.n_step)
+        final_length = maximum(self.steady_n_step * steadiness * steadiness, self.n_step_end)
+        remaining = maximum(1.0 - self.n_step_decay * to_float(step_count), 0.0)
+        return minimum(to_index(final_length + (self.n_step - final_length) * remaining + 0.99), self.n_step)
 
     def read(self, batch: Batch) -> None:
         ring, result = self.ring, self.result
