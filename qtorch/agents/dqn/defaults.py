@@ -13,8 +13,14 @@ from qtorch.agents.dqn.replay import count_observation_bytes
 from qtorch.config import limits
 from qtorch.config.defaults import estimate_steps
 from qtorch.config.network_settings import NetworkSettings
-from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, StepSizeSettings, format_flag
-from qtorch.config.schema import ExplorationSettings
+from qtorch.config.schema import (
+    EPSILON_SETTINGS,
+    ExplorationSettings,
+    Overrides,
+    Settings,
+    StepSizeSettings,
+    format_flag,
+)
 from qtorch.errors import UsageError, require_at_most
 from qtorch.spaces.images import detect_images
 from qtorch.types import EnvSpec
