@@ -41,7 +41,7 @@ def _choose_env_count(steps: int, env_spec: EnvSpec) -> int:
     observations, gap_count = env_spec.observations, max(env_spec.actions.size - 1, 1)
     size = min(observations.size / 3, 64) or 10 * len(observations.low) * gap_count**3
     if env_spec.uses_gymnasium:  # samples are costly, so updates replace them
-        update_count = math.sqrt(min(size + 1500, _MAX_UPDATE_FACTOR) * steps)
+        update_count = math.sqrt(min(size + 2000, _MAX_UPDATE_FACTOR) * steps)
     else:  # a small budget keeps the updates of a medium one
         update_count = math.sqrt(min(size * max(steps, 160_000), _MAX_UPDATE_FACTOR * steps))
     count = max(1, min(round(steps / update_count), env_spec.max_default_env_count or _MAX_TENSOR_ENVS))
