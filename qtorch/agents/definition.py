@@ -1,14 +1,13 @@
 """What an agent registers, so that no other module needs to know its name, and its binding to one run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from qtorch.config.data_settings import DataSettings
-from qtorch.config.schema import FIELDS, CommonSettings, Overrides, Settings, find_unmet_requirements
+from qtorch.config.schema import AGENT_GROUPS, FIELDS, Overrides, Settings, find_unmet_requirements
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.random import RandomStream, derive_seed
 from qtorch.spaces import Actions, Observations
@@ -18,7 +17,7 @@ from qtorch.types import Agent, EnvSpec, QFunction, Setup, StateDict
 @dataclass(frozen=True)
 class AgentDefinition:
     name: str
-    setting_groups: tuple[type, ...]  # the dataclasses of the settings that it reads, besides the common ones
+    setting_groups: tuple[str, ...]  # those of AGENT_GROUPS that it reads, besides the common settings
     build: Callable[[Setup], Agent]
     # From `Agent.weights()`, which it may keep without copying. It allocates nothing for training.
     build_q_function: Callable[[Setup, StateDict], QFunction]
@@ -33,8 +32,8 @@ class AgentDefinition:
 
     @cached_property
     def setting_names(self) -> frozenset[str]:
-        groups = (CommonSettings, DataSettings, *self.setting_groups)
-        return frozenset(each.name for group in groups for each in fields(group))
+        excluded = {*AGENT_GROUPS} - {*self.setting_groups}
+        return frozenset(name for name, info in FIELDS.items() if not excluded & {name, info.section})
 
     def create_settings(self, values: Overrides) -> Settings:
         """Keep the values that apply to this agent and to the run's source of transitions."""

@@ -12,7 +12,7 @@ from qtorch.agents.dqn.defaults import MLP
 from qtorch.agents.tabular.definitions import MODEL, TABLE
 from qtorch.config.defaults import estimate_steps, fit_env_count
 from qtorch.config.parsing import format_object_name
-from qtorch.config.schema import Overrides, Settings
+from qtorch.config.schema import AGENT_GROUPS, Overrides
 from qtorch.errors import UsageError
 from qtorch.kernels.random import derive_seed
 from qtorch.types import Agent, EnvSpec, QFunction, Setup, StateDict, copy_state
@@ -67,7 +67,7 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
 def define_user_agent(agent_class: Callable[..., Agent]) -> AgentDefinition:
     return AgentDefinition(
         format_object_name(agent_class),
-        (Settings,),
+        AGENT_GROUPS,
         partial(_build_agent, agent_class),
         partial(_build_q_function, agent_class),
         _get_defaults,

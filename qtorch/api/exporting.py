@@ -8,10 +8,10 @@ from typing import Any
 
 from qtorch.api.loading import load
 from qtorch.errors import UsageError
-from qtorch.inference.export_csv import write_policy_csv
+from qtorch.inference.export_csv import list_policy_rows
 from qtorch.inference.export_onnx import convert_to_onnx
 from qtorch.kernels.backends.selection import limit_torch_threads
-from qtorch.storage.run_directory import PathLike, replace_atomically, report_write_errors
+from qtorch.storage.run_directory import PathLike, replace_atomically, report_write_errors, write_csv
 
 
 def parse_output_path(out: PathLike, suffixes: Sequence[str]) -> Path:
@@ -51,5 +51,5 @@ def export(
         if is_onnx:
             partial.write_bytes(convert_to_onnx(policy))
         else:
-            write_policy_csv(policy, partial)
+            write_csv(partial, list_policy_rows(policy))
     return path

@@ -12,7 +12,7 @@ from qtorch.config.schema import Overrides, format_flag, parse_settings
 from qtorch.errors import UsageError
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.scoring import describe_optimum, describe_scores, score_q_function
-from qtorch.inference.policy import Policy, create_policy, create_q_function
+from qtorch.inference.policy import Policy, create_q_function
 from qtorch.kernels.backends.selection import limit_torch_threads, require_device
 from qtorch.kernels.random import derive_seed
 from qtorch.offline.environment import EnvAdapter
@@ -61,7 +61,7 @@ def load(
     checkpoint = Checkpoint(run)
     factory = load_agent_factory(checkpoint, parse_settings({"agent": agent, "network": network}))
     weights = load_weights(checkpoint, factory, learner, best, device)
-    return create_policy(factory, weights, checkpoint.read_masks(), checkpoint.read_wrapper_state(learner))
+    return Policy(factory, weights, checkpoint.read_masks(), checkpoint.read_wrapper_state(learner))
 
 
 def evaluate(
@@ -94,7 +94,7 @@ def evaluate(
     result = {"env": env_spec.name, "learners": failures.learner_count, "failures": failures.reasons}
     with limit_torch_threads(1):
         if checkpoint.is_from_log:
-            policy = create_policy(factory, weights, checkpoint.read_masks())
+            policy = Policy(factory, weights, checkpoint.read_masks())
             adapter = EnvAdapter(env_spec, policy.observations, policy.actions, merged)
             metrics, exact_evaluator, result["unknown_states"] = adapter.evaluate(
                 policy, settings, seed, checkpoint.notes["fallback_action"]

@@ -8,12 +8,10 @@ from qtorch.api.exporting import create_output_file, parse_output_path
 from qtorch.api.loading import load
 from qtorch.errors import UsageError
 from qtorch.inference.export_csv import join_values
-from qtorch.inference.prediction import list_state_columns
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.logs.column_roles import normalize_column_name
 from qtorch.logs.table import open_table
-from qtorch.storage.csv_file import write_csv
-from qtorch.storage.run_directory import PathLike
+from qtorch.storage.run_directory import PathLike, write_csv
 
 
 def predict(run: PathLike, data: PathLike, out: PathLike, overwrite: bool = False, **options: Any) -> Path:
@@ -22,7 +20,7 @@ def predict(run: PathLike, data: PathLike, out: PathLike, overwrite: bool = Fals
     `options` are those of `load`. An existing file is replaced only with `overwrite`, and `data` never.
     """
     policy = load(run, **options)
-    table: Any = open_table(Path(data), list_state_columns(policy.observations))
+    table: Any = open_table(Path(data), policy.list_state_columns())
     path = parse_output_path(out, (".csv", ".tsv") if table.delimiter else (".csv", ".parquet"))
     if path.exists() and path.samefile(Path(data).expanduser()):
         raise UsageError(f"--out {out} is the file that --data reads; choose another --out")

@@ -9,8 +9,7 @@ from qtorch.errors import UsageError
 from qtorch.reporting.history import ValueHistory, summarize_metrics
 from qtorch.reporting.state_images import render_frame
 from qtorch.reporting.tensorboard import EventLog
-from qtorch.storage.checkpoint import Checkpoint
-from qtorch.storage.run_writer import RunWriter
+from qtorch.storage.checkpoint import Checkpoint, RunWriter
 from qtorch.training.callbacks import Observer, Snapshot
 from qtorch.training.log_trainer import LogTrainer
 from qtorch.training.trainer import Trainer
@@ -36,7 +35,7 @@ class Recorder(Observer):
         self._last_image_step, sizes, first_step = 0, {}, 0
         if source and history:
             with source.report_corruption():
-                history.load_state_dict(source.read_history())
+                history.load_state_dict(source.read_tensors("history."))
                 self.curves, self._last_image_step = source.curves, source.notes["drawn"]
                 sizes, first_step = source.notes["events"], source.step + 1
             source.close()

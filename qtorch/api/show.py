@@ -17,7 +17,7 @@ from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.host_env import isolate_global_generators
 from qtorch.envs.loading import create_renderable_env
 from qtorch.errors import UsageError
-from qtorch.inference.policy import Policy, create_policy
+from qtorch.inference.policy import Policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.reporting import animations, plots
 from qtorch.reporting.console import BASELINE_LABELS, format_scores, format_table
@@ -64,11 +64,11 @@ def _show_run(
     env_spec, merged = load_stored_env(checkpoint, overrides)
     factory = load_agent_factory(checkpoint, overrides)
     weights = load_weights(checkpoint, factory, learner, best, "cpu")
-    policy = create_policy(factory, weights, checkpoint.read_masks(), checkpoint.read_wrapper_state(learner))
+    policy = Policy(factory, weights, checkpoint.read_masks(), checkpoint.read_wrapper_state(learner))
     settings = replace(factory.definition.create_settings(merged), device="cpu", workers=False)
     history = ValueHistory(env_spec, settings)
     with checkpoint.report_corruption():
-        history.load_state_dict(checkpoint.read_history())
+        history.load_state_dict(checkpoint.read_tensors("history."))
     layout, frames, directory = history.layout, history.frames, _create_output_directory(checkpoint, out)
     yield f"{settings.agent} on {env_spec.name}, learner {learner}"
     yield from format_scores(checkpoint.get_warning())

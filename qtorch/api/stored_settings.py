@@ -31,9 +31,8 @@ from qtorch.errors import UsageError
 from qtorch.kernels.backends.selection import require_device
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.reporting.console import quote_argument
-from qtorch.storage.checkpoint import Checkpoint, TensorFile
+from qtorch.storage.checkpoint import Checkpoint, RunWriter, TensorFile
 from qtorch.storage.run_directory import CONFIG, EXTENSION, MDP, RESULT, PathLike
-from qtorch.storage.run_writer import RunWriter
 from qtorch.training.custom_code import (
     EVALUATION_USES,
     TRAINING_USES,

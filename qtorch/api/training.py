@@ -23,9 +23,13 @@ from qtorch.inference.policy import Policy
 from qtorch.reporting.console import quote_argument
 from qtorch.reporting.history import Frame, ValueHistory
 from qtorch.reporting.layouts import StateLayout
-from qtorch.storage.checkpoint import Checkpoint
-from qtorch.storage.run_directory import PathLike, lock_directory, require_empty_directory
-from qtorch.storage.run_writer import RunWriter, create_run_directory
+from qtorch.storage.checkpoint import Checkpoint, RunWriter
+from qtorch.storage.run_directory import (
+    PathLike,
+    create_run_directory,
+    lock_directory,
+    require_empty_directory,
+)
 from qtorch.training.callbacks import Observer
 from qtorch.training.log_trainer import LogTrainer
 from qtorch.training.plan import create_plan

@@ -1,23 +1,18 @@
 """What the agents' default rules share. Defaults never depend on the number of learners."""
 
 import tomllib
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from qtorch.config.schema import Overrides, parse_settings
 
 _ASSUMED_EPISODE_LENGTH = 20  # only to size buffers and schedules for a budget in episodes
-
-
-@cache
-def _load_environment_metadata() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("environments.toml").read_text(encoding="utf-8"))
+_METADATA = tomllib.loads(Path(__file__).with_name("environments.toml").read_text(encoding="utf-8"))
 
 
 def get_environment_metadata(family: str, agent: str) -> dict[str, Any]:
     """Return the settings that environments.toml has for this environment and agent."""
-    metadata = _load_environment_metadata().get(family, {})
+    metadata = _METADATA.get(family, {})
     return parse_settings(metadata | {"steps": metadata.get("steps", {}).get(agent)})
 
 

@@ -5,9 +5,11 @@ Each parser takes text or a Python value, and raises ValueError with a descripti
 
 import ast
 import math
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import field
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +17,8 @@ from qtorch.config import limits
 from qtorch.errors import UsageError, require_at_most, suggest_name
 
 Parser = Callable[[Any], Any]
+_OTHER_ROLES = ("next_state", "terminated", "truncated", "episode", "step", "propensity", "allowed_actions")
+COLUMN_ROLES = ("state", "action", "reward", *_OTHER_ROLES)
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
 # What cannot be done without the code that a setting names: load the policy, build the environment, or train.
 type CodeUse = Literal["policy", "environment", "training"]
@@ -52,33 +56,47 @@ def is_serializable(value: Any) -> bool:
     return repr(parse_literal(repr(value))) == repr(value)
 
 
-def make_integer_parser(low: int, high: int) -> Parser:
-    def parse(value: Any) -> int:
-        try:
-            exact = Decimal(str(value))
-            if low <= exact <= high and exact == int(exact):
-                return int(exact)
-        except InvalidOperation:
-            pass
-        raise ValueError(f"a whole number from {low:,} to {high:,}")
+def make_parser(expected: str, convert: Parser, is_valid: Callable[[Any], Any]) -> Parser:
+    """`expected` describes the values for which `convert` succeeds and its result `is_valid`."""
+
+    def parse(value: Any) -> Any:
+        with suppress(ValueError, TypeError, ArithmeticError):
+            if is_valid(result := convert(value)):
+                return result
+        raise ValueError(expected)
 
     return parse
+
+
+def make_integer_parser(low: int, high: int) -> Parser:
+    expected = f"a whole number from {low:,} to {high:,}"
+    parse = make_parser(expected, lambda x: Decimal(str(x)), lambda x: low <= x <= high and x == int(x))
+    return lambda value: int(parse(value))
+
+
+def make_integer_list_parser(low: int, high: int) -> Parser:
+    def convert(value: Any) -> tuple[int, ...]:
+        items = parse_list(parse_literal(value) if isinstance(value, str) else value)
+        return tuple(map(make_integer_parser(low, high), items))
+
+    return make_parser(f"whole numbers from {low:,} to {high:,}, with commas between them", convert, len)
 
 
 def make_number_parser(low: float = -1e30, high: float = 1e30, *, above: bool = False) -> Parser:
     """A float in [low, high], or in (low, high] with `above`."""
     span = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+    minimum = math.nextafter(low, high) if above else low
+    return make_parser(f"a number {span}", lambda x: float(str(x)), lambda x: minimum <= x <= high)
 
-    def parse(value: Any) -> float:
-        try:
-            result = float(str(value))
-        except ValueError:
-            result = math.nan
-        if not low <= result <= high or (above and result == low):
-            raise ValueError(f"a number {span}")
-        return result
 
-    return parse
+def make_choice_parser(*names: str) -> Parser:
+    return make_parser(f"one of {', '.join(names)}", parse_name, lambda name: name in names)
+
+
+def make_code_parser(*built_in_names: str) -> Parser:
+    expected = ", ".join([*built_in_names, "file.py:Name or module:Name"])
+    parse_built_in = make_parser(expected, parse_name, lambda name: name in built_in_names)
+    return lambda value: value if is_code(value) else parse_built_in(value)
 
 
 def parse_name(value: Any) -> str:
@@ -90,13 +108,8 @@ def is_code(value: Any) -> bool:
     return callable(value) or is_object_name(value) or (isinstance(value, str) and ":" in value)
 
 
-def make_code_parser(*built_in_names: str) -> Parser:
-    def parse(value: Any) -> Any:
-        if not is_code(value) and parse_name(value) not in built_in_names:
-            raise ValueError(", ".join([*built_in_names, "file.py:Name or module:Name"]))
-        return value if is_code(value) else parse_name(value)
-
-    return parse
+def parse_name_or_code(value: Any) -> Any:
+    return value if is_code(value) else parse_name(value)
 
 
 def parse_list(value: Any) -> tuple[Any, ...]:
@@ -112,56 +125,49 @@ def is_object_name(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("<")
 
 
-def make_choice_parser(*names: str) -> Parser:
-    def parse(value: Any) -> str:
-        name = parse_name(value)
-        if name not in names:
-            raise ValueError(f"one of {', '.join(names)}")
-        return name
-
-    return parse
+def parse_names(value: Any) -> tuple[str, ...]:
+    return tuple(str(x).strip() for x in parse_list(value.split(",") if isinstance(value, str) else value))
 
 
 def parse_boolean(value: Any) -> bool:
-    value = parse_literal(str(value))
-    if value not in (True, False):
-        raise ValueError("true or false")
-    return bool(value)
+    return bool(make_parser("true or false", parse_literal, lambda x: x in (True, False))(str(value)))
 
 
-def make_integer_list_parser(low: int, high: int) -> Parser:
-    def parse(value: Any) -> tuple[int, ...]:
-        value = parse_literal(value) if isinstance(value, str) else value
-        items = value if isinstance(value, list | tuple) and value else [value]
-        try:
-            return tuple(map(make_integer_parser(low, high), items))
-        except ValueError:
-            raise ValueError(f"whole numbers from {low:,} to {high:,}, with commas between them") from None
-
-    return parse
-
-
-def parse_intervals(value: Any) -> tuple[tuple[float, float], ...]:
+def _convert_intervals(value: Any) -> tuple[tuple[float, float], ...]:
     """`-1:1,0:5`, or pairs of numbers."""
-    try:
-        if isinstance(value, str):
-            value = [part.split(":") for part in value.strip("()[] ").split(",")]
-        pairs = tuple((make_number_parser()(low), make_number_parser()(high)) for low, high in value)
-        if pairs and all(low < high for low, high in pairs):
-            return pairs
-    except (ValueError, TypeError):
-        pass
-    raise ValueError("low:high for each axis, with commas between them, such as -1:1,0:5")
+    if isinstance(value, str):
+        value = [part.split(":") for part in value.strip("()[] ").split(",")]
+    return tuple((make_number_parser()(low), make_number_parser()(high)) for low, high in value)
+
+
+def _convert_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def parse_keywords(value: Any) -> dict[str, Any]:
     """A mapping, or `key=value` texts."""
     if isinstance(value, Mapping):
         return {str(key): item for key, item in value.items()}
-    pairs = [str(item).partition("=") for item in (value if isinstance(value, list | tuple) else [value])]
+    pairs = [str(item).partition("=") for item in parse_list(value)]
     if not all(key.strip() and equals for key, equals, _ in pairs):
         raise ValueError("key=value, such as is_slippery=False")
     return {key.strip().replace("-", "_"): parse_literal(text) for key, _, text in pairs}
+
+
+def parse_columns(value: Any) -> dict[str, list[str]]:
+    """`state=x+y,action=order` or `state=x,y,action=order`; or a mapping to names or lists of names."""
+    columns: dict[str, list[str]] = {}
+    if isinstance(value, Mapping):
+        columns = {str(role): list(map(str, parse_list(names))) for role, names in value.items()}
+    else:
+        role = ""
+        for item in ",".join(map(str, parse_list(value))).split(","):
+            key, equals, name = item.partition("=")
+            role = key.strip().lower().replace("-", "_") if equals else role
+            columns.setdefault(role, []).append((name if equals else key).strip())
+    if not all(role in COLUMN_ROLES and names and all(names) for role, names in columns.items()):
+        raise ValueError(f"ROLE=COLUMN pairs, where ROLE is one of {', '.join(COLUMN_ROLES)}")
+    return columns
 
 
 def require_known(name: str, known: Any, what: str) -> None:
@@ -171,9 +177,8 @@ def require_known(name: str, known: Any, what: str) -> None:
 
 def read_text(path: Path, what: str) -> str:
     try:
-        require_at_most(
-            f"the bytes in {path}", path.stat().st_size, limits.TEXT_FILE_BYTES, f"is it a {what}?"
-        )
+        size = path.stat().st_size
+        require_at_most(f"the bytes in {path}", size, limits.TEXT_FILE_BYTES, f"is it a {what}?")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UsageError(f"cannot read the {what} {path}: {error.strerror}") from None
@@ -184,6 +189,22 @@ def read_text(path: Path, what: str) -> str:
 parse_count = make_integer_parser(1, 10**15)
 parse_fraction = make_number_parser(0, 1)
 parse_positive_fraction = make_number_parser(0, 1, above=True)
+parse_intervals = make_parser(
+    "low:high for each axis, with commas between them, such as -1:1,0:5",
+    _convert_intervals,
+    lambda pairs: pairs and all(low < high for low, high in pairs),
+)
+parse_run = make_parser("the directory of a saved run", os.fspath, lambda path: isinstance(path, str))
+parse_environment = make_parser(
+    "a Gymnasium id, a map file or file.py:Class",
+    _convert_path,
+    lambda value: not isinstance(value, int | float | list | dict),
+)
+parse_data = make_parser(
+    "a CSV or Parquet file, a DataFrame or a dictionary of arrays",
+    _convert_path,
+    lambda value: isinstance(value, str) or hasattr(value, "keys"),  # a DataFrame is not a Mapping
+)
 
 
 class SettingInfo(NamedTuple):

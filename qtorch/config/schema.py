@@ -1,17 +1,13 @@
-"""Every setting of a run. `Settings` joins the common groups and those that the agents register."""
+"""Every setting of a run, and how the values that a user gives are validated and combined."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from qtorch.config import limits
-from qtorch.config.data_settings import DataSettings, parse_data
-from qtorch.config.network_settings import NetworkSettings
+from qtorch.config import limits, parsing
 from qtorch.config.parsing import (
     SettingInfo,
     declare_setting,
-    is_code,
     make_choice_parser,
     make_code_parser,
     make_integer_list_parser,
@@ -20,10 +16,8 @@ from qtorch.config.parsing import (
     parse_boolean,
     parse_count,
     parse_fraction,
-    parse_intervals,
     parse_keywords,
     parse_list,
-    parse_name,
     parse_positive_fraction,
 )
 from qtorch.errors import UsageError, suggest_name
@@ -34,38 +28,22 @@ type Overrides = Mapping[str, Any]  # parsed settings by name: only those that a
 EPSILON_SETTINGS = ("epsilon_start", "epsilon_end", "epsilon_decay", "epsilon_fraction")
 # Learners that differ only in these can share one stack.
 PER_LEARNER = ("alpha", "alpha_end", "gamma", *EPSILON_SETTINGS)
+# The sections and single settings that apply only to the agents that list them.
+AGENT_GROUPS = ("step size", "table and model", "table", "model", "mlp", "agent_args")
 EPISODE_CAP = 1000  # the time limit where one is needed and the environment has none
-
-
-def _parse_agent(value: Any) -> Any:
-    return value if is_code(value) else parse_name(value)
-
-
-def _parse_names(value: Any) -> tuple[str, ...]:
-    return tuple(
-        str(name).strip() for name in parse_list(value.split(",") if isinstance(value, str) else value)
-    )
-
-
-def _parse_run(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or getattr(value, "path", "") is None:
-        raise ValueError("the directory of a saved run")
-    return os.fspath(value)
-
-
-def _parse_environment(value: Any) -> Any:
-    if isinstance(value, int | float | list | dict):
-        raise ValueError("a Gymnasium id, a map file or file.py:Class")
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 # fmt: off
 @dataclass(frozen=True)
-class CommonSettings:
-    agent: str = declare_setting("table", _parse_agent, "problem", "table|mlp|model|FILE.py:CLASS",
-        "a Q-table (default), a DQN, Q-iteration on a counted model, or your own class", code="policy",
-        inherited=True)
-    env: str = declare_setting("FrozenLake-v1", _parse_environment, "problem", "X",
+class Settings:
+    """A run's complete settings. `create_plan` resolves them."""
+
+    agent: str = declare_setting("table", parsing.parse_name_or_code, "problem",
+        "table|mlp|model|FILE.py:CLASS", "a Q-table (default), a DQN, Q-iteration on a counted model, "
+        "or your own class", code="policy", inherited=True)
+    agent_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
+        "an argument for the constructor of your own agent; repeatable", "--agent-arg", inherited=True)
+    env: str = declare_setting("FrozenLake-v1", parsing.parse_environment, "problem", "X",
         "a Gymnasium id (default FrozenLake-v1), grid, a map such as maze.txt, or file.py:Class",
         code="environment", requires="env")
     env_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
@@ -76,7 +54,7 @@ class CommonSettings:
         "keep only this key of a Dict observation; repeatable", "--observation-key", requires="env")
     reset_options: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
         "an entry of the options passed to every reset; repeatable", "--reset-option", requires="env")
-    action_names: tuple[str, ...] | None = declare_setting(None, _parse_names, "problem", "NAME[,...]",
+    action_names: tuple[str, ...] | None = declare_setting(None, parsing.parse_names, "problem", "NAME[,...]",
         "the names that a log has for the environment's actions, in order", requires="env")
     max_episode_steps: int | None = declare_setting(None, make_integer_parser(1, 10**9), "problem", "K",
         "the time limit (default: the environment's own)")
@@ -85,9 +63,9 @@ class CommonSettings:
     gamma: float = declare_setting(0.99, parse_fraction, "problem", "G", "the discount factor (default 0.99)",
         inherited=True)
 
-    init: str | None = declare_setting(None, _parse_run, "starting point", "RUN",
+    init: str | None = declare_setting(None, parsing.parse_run, "starting point", "RUN",
         "start from this run's values, with defaults for fine-tuning")
-    demonstrations: str | None = declare_setting(None, parse_data, "starting point", "FILE",
+    demonstrations: str | None = declare_setting(None, parsing.parse_data, "starting point", "FILE",
         "learn from these logged transitions before the first step", requires="interaction")
     demonstration_steps: int | None = declare_setting(None, parse_count, "starting point", "K",
         "transitions to replay from them (default: each once, or more for mlp)", requires="interaction")
@@ -106,6 +84,9 @@ class CommonSettings:
     stop_at: float | None = declare_setting(None, make_number_parser(), "budget", "R",
         "stop a learner once a sampled greedy evaluation averages R", requires="interaction")
 
+    exploration: str = declare_setting("epsilon-greedy", make_choice_parser(*EXPLORATIONS),
+        "exploration schedule", "|".join(EXPLORATIONS), "the behavior policy (default: count; epsilon-greedy "
+        "for mlp, with any --epsilon-* flag, or with an on-policy --rule)", requires="interaction")
     epsilon_start: float = declare_setting(1.0, parse_fraction, "exploration schedule", "E",
         "the initial probability of a random action; with --exploration count, of a directed episode",
         requires="interaction")
@@ -142,50 +123,28 @@ class CommonSettings:
     workers: bool = declare_setting(False, parse_boolean, "execution", "",
         "run each Gymnasium environment in its own process", requires="interaction")
 
-
-@dataclass(frozen=True)
-class StepSizeSettings:
     alpha: float = declare_setting(1.0, parse_positive_fraction, "step size", "A",
         "the step size, or mlp's learning rate; constant unless --alpha-end is given")
     alpha_end: float | None = declare_setting(None, parse_fraction, "step size", "A",
         "the final step size; the decay is exponential, or linear if this is 0")
 
-
-@dataclass(frozen=True)
-class UserAgentSettings:
-    agent_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
-        "an argument for the constructor of your own agent; repeatable", "--agent-arg", inherited=True)
-
-
-# In these groups, each default gives the textbook algorithm.
-@dataclass(frozen=True)
-class ExplorationSettings:
-    exploration: str = declare_setting("epsilon-greedy", make_choice_parser(*EXPLORATIONS),
-        "exploration schedule", "|".join(EXPLORATIONS),
-        "the behavior policy (default: count; epsilon-greedy for mlp, with any --epsilon-* flag, "
-        "or with an on-policy --rule)", requires="interaction")
-
-
-@dataclass(frozen=True)
-class TabularSettings(ExplorationSettings):
+    # For the tabular agents, each default gives the textbook algorithm.
     temperature: float | None = declare_setting(None, make_number_parser(0, above=True), "table and model",
         "T", "the Boltzmann temperature, in units of reward (default: epsilon times the range of Q)",
         requires="interaction")
     initial_q: float = declare_setting(0.0, make_number_parser(), "table and model", "V",
         "the initial value of every entry (default 0)", requires="interaction")
     bins: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 10**6),
-        "table and model", "K[,K...]",
-        "bins for continuous observations: one count, or one for each axis", inherited=True)
-    bounds: tuple[tuple[float, float], ...] | None = declare_setting(None, parse_intervals, "table and model",
-        "LOW:HIGH[,...]", "the range that the bins cover: one, or one for each axis", inherited=True)
+        "table and model", "K[,K...]", "bins for continuous observations: one count, or one for each axis",
+        inherited=True)
+    bounds: tuple[tuple[float, float], ...] | None = declare_setting(None, parsing.parse_intervals,
+        "table and model", "LOW:HIGH[,...]", "the range that the bins cover: one, or one for each axis",
+        inherited=True)
     max_states: int | None = declare_setting(None, make_integer_parser(1, 10**8), "table and model", "K",
         "give a row to each of the first K distinct observations (default: 100,000 where an integer space "
         "is unbounded or too large for a table)", requires="interaction", inherited=True)
 
-
-@dataclass(frozen=True)
-class TemporalDifferenceSettings:
-    rule: str = declare_setting("q", parse_name, "table", "q|double|sarsa|expected-sarsa",
+    rule: str = declare_setting("q", parsing.parse_name, "table", "q|double|sarsa|expected-sarsa",
         "the TD target (default q)")
     alpha_visits: float = declare_setting(0.0, make_number_parser(0, 1e9), "table", "K",
         "larger steps for pairs with under K visits or with biased errors "
@@ -198,28 +157,82 @@ class TemporalDifferenceSettings:
     planning_steps: int = declare_setting(0, make_integer_parser(0, 10**4), "table", "K",
         "Dyna-Q updates per environment step (default 0)", requires="interaction")
 
-
-@dataclass(frozen=True)
-class ModelSettings:
     plan_every: int = declare_setting(32, make_integer_parser(1, 10**5), "model", "K",
         "steps of each environment between planning rounds", requires="interaction")
     sweeps: int = declare_setting(20, make_integer_parser(1, 10**5), "model", "K",
         "Q-iteration sweeps in one planning round", requires="interaction")
-# fmt: on
 
+    network: str | None = declare_setting(None, make_code_parser(), "mlp", "FILE.py:CLASS",
+        "your own nn.Module, built as CLASS(observation_shape, action_count)", code="policy", inherited=True)
+    memory: bool = declare_setting(False, parse_boolean, "mlp", "",
+        "the network also sees a summary of the episode's observations and actions", requires="interaction")
+    hidden: tuple[int, ...] = declare_setting((64, 64), make_integer_list_parser(2, 2**14), "mlp", "K[,K...]",
+        "the widths of the hidden layers", inherited=True)
+    channels: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 2**10), "mlp",
+        "K[,K...]", "the channels of each convolution before them (default for images, without --hidden)",
+        inherited=True)
+    kernel_sizes: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 64), "mlp",
+        "K[,K...]", "the size of each convolution, and twice its stride (default: 3, with stride 1 or 2)",
+        inherited=True)
+    architecture: str = declare_setting("dueling", make_choice_parser("dueling", "plain"), "mlp",
+        "dueling|plain", "plain has a linear head, and normalizes neither its inputs nor its layers",
+        inherited=True)
+    loss: str = declare_setting("squared", make_code_parser("squared", "huber", "quantile"), "mlp",
+        "squared|huber|quantile|FILE.py:FUNCTION", "the loss, called as FUNCTION(batch, online, target)",
+        code="training", inherited=True)
+    quantiles: int | None = declare_setting(None, make_integer_parser(1, 1024), "mlp", "K",
+        "outputs for each action, whose mean is Q (default 32 with --loss quantile)", inherited=True)
+    next_value: str = declare_setting("capped", make_choice_parser("capped", "double", "max"), "mlp",
+        "capped|double|max", "V(s') in a built-in loss: Double DQN's, with or without a cap, or the maximum")
+    optimizer: str = declare_setting("adamw", make_choice_parser("adamw", "rmsprop"), "mlp", "adamw|rmsprop",
+        "rmsprop is the centered one of Mnih et al.")
+    batch_size: int = declare_setting(128, make_integer_parser(1, 2**20), "mlp", "K", "samples in one update")
+    updates_per_step: float = declare_setting(1.0, make_number_parser(0, 1000, above=True), "mlp", "X",
+        "updates after each step of the N environments (default 1); 0.25 is one in four steps",
+        requires="interaction")
+    round_size: int = declare_setting(1, make_integer_parser(1, 64), "mlp", "K",
+        "updates that are delayed to run together, which is faster on the CPU", requires="interaction")
+    replay_size: int = declare_setting(100_000, parse_count, "mlp", "K", "transitions that a learner stores",
+        requires="interaction")
+    prioritized_replay: bool = declare_setting(False, parse_boolean, "mlp", "",
+        "sample transitions by the size of their TD errors", requires="interaction")
+    warmup: int = declare_setting(1000, make_integer_parser(0, 10**15), "mlp", "K",
+        "steps before the first update", requires="interaction")
+    n_step: int = declare_setting(1, make_integer_parser(1, 100), "mlp", "K",
+        "rewards summed before bootstrapping; the sum stops before an exploratory action",
+        requires="interaction")
+    n_step_end: int | None = declare_setting(None, make_integer_parser(1, 100), "mlp", "K",
+        "--n-step falls linearly to K over 3/4 of the budget; given alone, --n-step is constant",
+        requires="interaction")
+    steady_n_step: int = declare_setting(1, make_integer_parser(1, 100), "mlp", "K",
+        "--n-step falls only to K while all rewards are equal, and further the more they vary",
+        requires="interaction")
+    max_regret: float | None = declare_setting(None, make_number_parser(0), "mlp", "X",
+        "the sum also stops before an action that is now worse than the best by X mean absolute TD errors",
+        requires="interaction")
+    target_every: int | None = declare_setting(None, parse_count, "mlp", "K",
+        "updates between copies to the target network (default: Polyak averaging)")
+    hold: int | None = declare_setting(None, make_integer_parser(1, 10**4), "mlp", "K",
+        "an exploratory action is repeated for K steps on average (default: 1 to 32, by a power law)",
+        requires="interaction")
+    explore_rewards: int = declare_setting(0, make_integer_parser(0, 10**9), "mlp", "K",
+        "epsilon is at least 1 - (nonzero rewards seen) / K (default 40, or 0 with any --epsilon flag)",
+        requires="interaction")
+    value_scale: float | None = declare_setting(None, make_number_parser(0, above=True), "mlp", "X",
+        "the network's outputs are multiplied by X (default: by the targets' standard deviation)")
+    weight_decay: float = declare_setting(0.0, make_number_parser(0, 100), "mlp", "X",
+        "each update multiplies the weights by 1 - X * alpha")
+    max_grad_norm: float = declare_setting(10.0, make_number_parser(0, above=True), "mlp", "X",
+        "each learner's gradient is clipped to this norm")
 
-@dataclass(frozen=True)
-class Settings(
-    DataSettings,
-    UserAgentSettings,
-    NetworkSettings,
-    ModelSettings,
-    TemporalDifferenceSettings,
-    TabularSettings,
-    StepSizeSettings,
-    CommonSettings,
-):
-    """A run's complete settings. `create_plan` resolves them."""
+    data: str | None = declare_setting(None, parsing.parse_data, "logged data", "FILE",
+        "learn from the transitions in this CSV or Parquet file; --env then only evaluates the policy",
+        requires="data")
+    columns: dict[str, list[str]] | None = declare_setting(None, parsing.parse_columns, "logged data",
+        "ROLE=NAME[,...]", "the log's column names, such as state=x+y,action=order; repeatable", "--columns",
+        requires="log")
+    pessimism: float | None = declare_setting(None, make_number_parser(0, 1000), "logged data", "X",
+        "scales the penalty on rare actions (default 1, or selected on held-out rows)", requires="data")
 
     unused: frozenset[str] = field(default=frozenset(), repr=False)  # those that do not apply to the run
 
@@ -227,11 +240,10 @@ class Settings(
     def horizon(self) -> int:
         """The time limit of evaluation episodes."""
         return self.max_episode_steps or EPISODE_CAP
+# fmt: on
 
 
-FIELDS: dict[str, SettingInfo] = {
-    each.name: each.metadata["info"] for each in fields(Settings) if each.metadata
-}
+FIELDS: dict[str, SettingInfo] = {x.name: x.metadata["info"] for x in fields(Settings) if x.metadata}
 CODE_SETTINGS = {name: info.code for name, info in FIELDS.items() if info.code}
 KEYWORD_SETTINGS = {name for name, info in FIELDS.items() if info.parse is parse_keywords}
 _NAMES_BY_FLAG = {info.repeatable_flag[2:].replace("-", "_"): name for name, info in FIELDS.items()}
@@ -271,10 +283,8 @@ _UNMET_REQUIREMENTS = {
 
 def find_unmet_requirements(overrides: Overrides) -> dict[str, str]:
     """Return the settings that do not apply to this source of transitions, each with the reason."""
-    available = (
-        {"data", "log", *overrides.keys() & {"env"}} if "data" in overrides else {"interaction", "env"}
-    )
-    available |= {"log"} if "demonstrations" in overrides else set()
+    available = {"data", "log"} if "data" in overrides else {"interaction", "env"}
+    available |= (overrides.keys() & {"env"}) | ({"log"} if "demonstrations" in overrides else set())
     return {
         name: _UNMET_REQUIREMENTS[info.requires]
         for name, info in FIELDS.items()

@@ -1,7 +1,6 @@
 """A finite policy as a table: each state with its action and its Q-values."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from qtorch.errors import UsageError, require_at_most
 from qtorch.inference.policy import Policy
 from qtorch.kernels.targets import mask_values
 from qtorch.logs.labels import LabelledObservations
-from qtorch.storage.csv_file import write_csv
 
 _ROWS_PER_CHUNK = 2**12
 
@@ -51,7 +49,3 @@ def list_policy_rows(policy: Policy) -> Iterator[list[Any]]:
         q = mask_values(policy.batch_q_values(states).float(), masks).cpu().numpy()
         for cells, values in zip(_list_state_cells(policy, states.numpy(), seen), q, strict=True):
             yield [*cells, labels[values.argmax()], *values]
-
-
-def write_policy_csv(policy: Policy, path: Path) -> None:
-    write_csv(path, list_policy_rows(policy))

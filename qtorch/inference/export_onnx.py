@@ -4,8 +4,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import redirect_stderr
 from importlib.util import find_spec
 
 import torch
@@ -17,29 +16,17 @@ from qtorch.inference.policy import Policy
 _OPSET_VERSION = 18
 
 
-@contextmanager
-def _silence_exporter() -> Iterator[None]:
-    """It warns about its own internals, and prints a partial graph when it fails."""
-    previous_level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(previous_level)
-
-
 def convert_to_onnx(policy: Policy) -> bytes:
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise UsageError("an .onnx file needs the `onnx` extra; install it, or pip install onnx onnxscript")
-    graph = PolicyGraph(policy).eval()
-    try:
-        with _silence_exporter(), torch.no_grad():
+    graph, disabled_level = PolicyGraph(policy).eval(), logging.root.manager.disable
+    try:  # the exporter warns about its own internals, and prints a partial graph when it fails
+        logging.disable(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()), torch.no_grad():
             shapes = ({0: torch.export.Dim("B")},) * len(graph.examples)
+            examples = tuple(graph.examples.values())
             program = torch.onnx.export(
-                torch.export.export(
-                    graph, tuple(graph.examples.values()), dynamic_shapes=shapes, strict=False
-                ),
+                torch.export.export(graph, examples, dynamic_shapes=shapes, strict=False),
                 dynamic_shapes=shapes,
                 input_names=list(graph.examples),
                 output_names=["action", "q_values", "next_state"][: len(graph.examples)],
@@ -52,6 +39,8 @@ def convert_to_onnx(policy: Policy) -> bytes:
             f"cannot convert this policy to ONNX ({cause}); its Q-function must use only torch operators, "
             "and must not branch on a tensor's values"
         ) from error
+    finally:
+        logging.disable(disabled_level)
     assert program is not None
     model, size = program.model_proto, policy.actions.size
     # An input that has an initializer is optional. This one has one row, which is broadcast.
@@ -63,11 +52,8 @@ def convert_to_onnx(policy: Policy) -> bytes:
     for node in model.graph.node:  # stack traces, with this machine's paths
         del node.metadata_props[:]
     del model.graph.metadata_props[:]
-    metadata = graph.metadata
     if policy.seen_states is None and policy.wrapper_state:
-        metadata["wrapper_state"] = {
-            name: tensor[0].tolist() for name, tensor in policy.wrapper_state.items()
-        }
-    for key, value in metadata.items():
+        graph.metadata["wrapper_state"] = {name: x[0].tolist() for name, x in policy.wrapper_state.items()}
+    for key, value in graph.metadata.items():
         model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
     return model.SerializeToString()

@@ -1,5 +1,6 @@
 """One learner's greedy policy, on Gymnasium's own observations and actions."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +14,12 @@ from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.envs.seen_states import SeenStates
 from qtorch.envs.wrappers import load_statistics
 from qtorch.errors import UsageError
-from qtorch.inference.prediction import read_states
 from qtorch.kernels.backends.eager import EagerBackend
 from qtorch.kernels.exploration import select_greedy_action
-from qtorch.spaces import Actions, Observations
+from qtorch.logs.cells import CellParser
+from qtorch.logs.column_roles import find_columns
+from qtorch.logs.labels import LabelledObservations
+from qtorch.logs.table import open_table
 from qtorch.spaces.memory import Memory
 from qtorch.types import QFunction, Setup, StateDict
 
@@ -25,23 +28,19 @@ class Policy:
     """A Q-function with the spaces and the masks. Of equally good actions, it selects the first."""
 
     def __init__(
-        self,
-        q_function: QFunction,
-        observations: Observations,
-        actions: Actions,
-        masks: Tensor | None,
-        device: torch.device,
-        wrapper_state: StateDict | None = None,
+        self, factory: AgentFactory, weights: StateDict, masks: Tensor | None, wrapper_state: Any = None
     ) -> None:
-        self.q_function, self.device = q_function, device
-        self.observations, self.actions = observations, actions
-        self.masks = None if masks is None else masks.to(device)  # [S, A]
+        """weights and wrapper_state: one learner's tensors, each [1, ...]."""
+        self.q_function = create_q_function(factory, weights)
+        self.device = next(iter(weights.values())).device
+        self.observations, self.actions = factory.observations, factory.actions
+        self.masks = None if masks is None else masks.to(self.device)  # [S, A]
         self._cached_actions: dict[int, int] = {}
-        self.wrapper_state = wrapper_state or {}  # each [1, ...]
-        self.seen_states = None if observations.source is None else SeenStates(observations)
+        self.wrapper_state: StateDict = wrapper_state or {}
+        self.seen_states = None if self.observations.source is None else SeenStates(self.observations)
         if self.seen_states is not None:
             self.seen_states.load(self.wrapper_state, frozen=True)
-        self.memory = None if observations.current is None else Memory(observations.current, actions.size)
+        self.memory = self.observations.current and Memory(self.observations.current, self.actions.size)
         self.reset()
 
     def reset(self) -> None:
@@ -95,11 +94,52 @@ class Policy:
         """Return an action for each row of a DataFrame, a dictionary of arrays or a file."""
         if self.memory is not None:
             raise UsageError("a policy with --memory needs whole episodes; call it on each observation")
-        encoded, masks = read_states(table, self.observations, self.actions, self.seen_states)
+        encoded, masks = self._read_states(table)
         indices = self.select_actions(self.batch_q_values(encoded), encoded, masks).cpu().numpy()
         labels = list(map(self.actions.decode, range(self.actions.size)))
         has_objects = any(isinstance(label, str | tuple) for label in labels)
         return (np.fromiter(labels, object) if has_objects else np.array(labels))[indices]
+
+    def list_state_columns(self) -> list[str]:
+        """Return the names of a log's state columns or of a Dict's entries, or else `state`."""
+        space = self.observations.source or self.observations
+        if isinstance(space, LabelledObservations):
+            return list(dict.fromkeys(re.sub(r"\[\d+\]$", "", name) for name in space.names))
+        return list(dict.fromkeys(x[0] if x and isinstance(x[0], str) else "state" for x in space.paths))
+
+    def _read_states(self, data: Any) -> tuple[Tensor, Tensor | None]:
+        """Return the encoded states, [B] or [B, D], and the allowed actions, [B, A], if `data` has them."""
+        space, expected_names = self.observations.source or self.observations, self.list_state_columns()
+        table, state_names = open_table(data, expected_names), []
+        for name in expected_names:
+            if not (found := find_columns(name, table.column_names, name not in getattr(space, "names", ()))):
+                raise UsageError(f"{table.name} lacks the state's column {name!r}")
+            state_names += found
+        mask_names = find_columns(getattr(self.actions, "mask_column", "allowed_actions"), table.column_names)
+        mask_names = mask_names or find_columns("allowed_actions", table.column_names)
+        cells, masks = table.read_columns(state_names + mask_names), None
+        if not (row_count := len(cells[state_names[0]].values)):
+            raise UsageError(f"{table.name} has no rows")
+        parser = CellParser(table, np.arange(row_count))
+        for name in mask_names:
+            masks = torch.from_numpy(parser.parse_action_masks(cells[name], self.actions))
+        labels = getattr(space, "labels", [None] * len(space.low))
+        columns = parser.parse_components([cells[name] for name in state_names], labels)
+        if isinstance(space, LabelledObservations):
+            encoded, is_known = map(torch.from_numpy, space.encode_columns(columns))
+        else:
+            values = np.stack([np.where(x.labels is None, x.values, np.nan) for x in columns], 1)
+            encoded, is_known = space.encode_batch(torch.from_numpy(values))
+            if self.seen_states is not None and is_known.all():
+                keys = (values + 0).astype(space.key_dtype)  # −0.0 + 0 is 0.0
+                encoded = torch.tensor([self.seen_states.get_index(key.tobytes()) for key in keys])
+        if rows := (~is_known).nonzero()[:, 0].tolist():
+            state = ", ".join(f"{column.name}={column.get_cell(rows[0])!r}" for column in columns)
+            raise UsageError(
+                f"{table.locate_row(rows[0])}: unknown state {state:.200}; correct or remove the rows whose "
+                f"state, label or missing value did not occur in training ({len(rows):,} in all)"
+            )
+        return encoded if encoded.is_floating_point() else encoded.long(), masks
 
     def _compute_q_values(self, encoded: int | np.ndarray) -> Tensor:
         with torch.no_grad():
@@ -113,10 +153,8 @@ class Policy:
     def quantiles(self, observation: Any) -> Tensor:
         """Return the quantiles of each action's discounted return, [A, K], in ascending order."""
         inputs = torch.as_tensor(self._encode(observation), device=self.device)[None, None]
-        if (
-            not hasattr(self.q_function, "quantiles")
-            or (values := self.q_function.quantiles(inputs)).shape[-1] == 1
-        ):
+        compute = getattr(self.q_function, "quantiles", None)
+        if compute is None or (values := compute(inputs)).shape[-1] == 1:
             raise UsageError("quantiles() needs a network that was trained with --loss quantile")
         return values[0, 0].sort().values
 
@@ -147,23 +185,12 @@ def tabulate_q_function(
 
 def create_inference_setup(factory: AgentFactory, learner_count: int, device: torch.device) -> Setup:
     factory = replace(factory, settings=replace(factory.settings, seeds=learner_count, device=str(device)))
-    return factory.create_setup(
-        torch.full((learner_count, 1), factory.settings.gamma, device=device), EagerBackend(device)
-    )
+    gamma = torch.full((learner_count, 1), factory.settings.gamma, device=device)
+    return factory.create_setup(gamma, EagerBackend(device))
 
 
 def create_q_function(factory: AgentFactory, weights: StateDict) -> QFunction:
     """weights: each [L, ...], on the device to compute on. They may be kept without a copy."""
     example = next(iter(weights.values()))
-    return factory.definition.build_q_function(
-        create_inference_setup(factory, len(example), example.device), weights
-    )
-
-
-def create_policy(
-    factory: AgentFactory, weights: StateDict, masks: Tensor | None, wrapper_state: StateDict | None = None
-) -> Policy:
-    """weights and wrapper_state: one learner's, each [1, ...]."""
-    device = next(iter(weights.values())).device
-    q_function = create_q_function(factory, weights)
-    return Policy(q_function, factory.observations, factory.actions, masks, device, wrapper_state)
+    setup = create_inference_setup(factory, len(example), example.device)
+    return factory.definition.build_q_function(setup, weights)

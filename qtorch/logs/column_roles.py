@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 
-from qtorch.config.data_settings import COLUMN_ROLES
+from qtorch.config.parsing import COLUMN_ROLES
 from qtorch.errors import UsageError
 
 type ColumnRoles = dict[str, list[str]]  # the columns of each role; an absent role has none

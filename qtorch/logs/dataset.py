@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qtorch.config.data_settings import COLUMN_ROLES
+from qtorch.config.parsing import COLUMN_ROLES
 from qtorch.errors import UsageError
 from qtorch.logs import labels
 from qtorch.logs.cells import CellParser

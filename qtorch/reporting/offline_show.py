@@ -7,11 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from qtorch.inference.export_csv import list_policy_rows, write_policy_csv
+from qtorch.inference.export_csv import list_policy_rows
 from qtorch.inference.policy import Policy
 from qtorch.reporting.console import format_table
 from qtorch.reporting.offline_summary import format_offline_summary
 from qtorch.reporting.plots import create_figure, escape_label, save_figure
+from qtorch.storage.run_directory import write_csv
 
 _PRINTED_ROW_COUNT, _PRINTED_ACTION_COUNT = 64, 12
 
@@ -23,7 +24,7 @@ def format_labelled_policy(policy: Policy, row_count: int = _PRINTED_ROW_COUNT) 
     width = len(header) if policy.actions.size <= _PRINTED_ACTION_COUNT else label_count
     cells = [
         [
-            *row[:label_count],
+            *("(missing)" if label is None else label for label in row[:label_count]),
             *("-" if value == -float("inf") else f"{value:.4g}" for value in row[label_count:width]),
         ]
         for row in rows
@@ -36,7 +37,7 @@ def format_labelled_policy(policy: Policy, row_count: int = _PRINTED_ROW_COUNT) 
 def show_offline_run(result: Mapping[str, Any], policy: Policy, directory: Path) -> Iterator[str]:
     yield from format_offline_summary(result)
     if policy.observations.finite:
-        write_policy_csv(policy, directory / "policy.csv")
+        write_csv(directory / "policy.csv", list_policy_rows(policy))
         yield "\n" + format_labelled_policy(policy)
     if "estimated_value" in result:
         figure, (axes,) = create_figure(title=f"{result['agent']} on {result['data']}")

@@ -18,8 +18,7 @@ from qtorch.kernels.targets import mask_values
 from qtorch.reporting.console import format_table
 from qtorch.reporting.history import find_unlearned_states, select_ranked_states
 from qtorch.reporting.layouts import PANELS_PER_ROW, Panel, StateLayout
-from qtorch.storage.csv_file import escape_csv_cell
-from qtorch.storage.run_directory import replace_atomically
+from qtorch.storage.run_directory import escape_csv_cell, replace_atomically
 from qtorch.types import EnvSpec
 
 _ASCII_ARROWS = str.maketrans("←↓→↑", "<v>^")

@@ -1,4 +1,4 @@
-"""A run's checkpoint: a safetensors file with JSON notes and checksums, as docs/runs.md describes."""
+"""Writing and reading a run. Its checkpoint is a safetensors file with JSON notes; see docs/runs.md."""
 
 __lazy_modules__ = ["qtorch.storage.migrations"]
 
@@ -6,6 +6,7 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from qtorch.config.toml_file import parse_toml
+from qtorch.config.schema import Settings
+from qtorch.config.toml_file import format_toml, parse_toml, read_config
 from qtorch.errors import UsageError
 from qtorch.logs.labels import restore_spaces
+from qtorch.storage import run_directory as files
 from qtorch.storage.migrations import convert_checkpoint
-from qtorch.storage.run_directory import CHECKPOINT, SWEEP, PathLike, format_json, replace_atomically
-from qtorch.types import Curves, StateDict, select_wrapper_state
+from qtorch.storage.run_directory import CHECKPOINT, CONFIG, EXTENSION, MDP, RESULT, SWEEP, PathLike
+from qtorch.types import Curves, EnvSpec, StateDict, select_wrapper_state
 
 FORMAT, VERSION = "qtorch", 3
 _MAX_VERIFIED_BYTES = 2**26  # a smaller file is verified whole; a larger one, as its tensors are read
@@ -30,19 +33,17 @@ def _compute_checksum(tensor: Tensor) -> int:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
-    separate: StateDict = {}
-    addresses = set()
+    separate, addresses = {}, set()
     for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
         tensor = tensor.detach().cpu().contiguous()
         address = tensor.untyped_storage().data_ptr()
         separate[name] = tensor.clone() if address in addresses else tensor
         addresses.add(address)
-    text = format_json(dict(notes), indent=None)
-    checksums = {name: _compute_checksum(tensor) for name, tensor in separate.items()} | {
-        "": zlib.crc32(text.encode())
-    }
+    text = files.format_json(dict(notes), indent=None)
+    checksums = {name: _compute_checksum(tensor) for name, tensor in separate.items()}
+    checksums[""] = zlib.crc32(text.encode())
     header = {"format": FORMAT, "version": str(VERSION), "notes": text, "checksums": json.dumps(checksums)}
-    with replace_atomically(path) as temporary_path:
+    with files.replace_atomically(path) as temporary_path:
         try:
             save_file(separate, temporary_path, header)
         except SafetensorError as error:
@@ -71,10 +72,8 @@ class TensorFile:
         with self.report_corruption():
             self.version = int(header["version"])
             if self.version > VERSION:
-                raise UsageError(
-                    f"{path} has format version {self.version}, from a newer qtorch; "
-                    f"this one reads up to {VERSION}, so upgrade qtorch"
-                )
+                problem = f"has format version {self.version}, from a newer qtorch"
+                raise UsageError(f"{path} {problem}; this one reads up to {VERSION}, so upgrade qtorch")
             self._checksums = json.loads(header["checksums"]) if self.version > 1 else {}
             if self._checksums and self._checksums[""] != zlib.crc32(header["notes"].encode()):
                 raise ValueError("the notes do not match their checksum")
@@ -101,11 +100,8 @@ class TensorFile:
 
     def read_tensors(self, prefix: str = "") -> StateDict:
         """Return the tensors whose names start with `prefix`, keyed without it."""
-        return {
-            name.removeprefix(prefix): self.read_tensor(name)
-            for name in self.names
-            if name.startswith(prefix)
-        }
+        names = [name for name in self.names if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self.read_tensor(name) for name in names}
 
     def close(self) -> None:
         """Windows cannot replace a file that is open."""
@@ -119,13 +115,7 @@ class Checkpoint(TensorFile):
         if (run / SWEEP).exists():
             raise UsageError(f"{run} is a sweep, not a run; its winner is the run {run / 'best'}")
         if not (self.directory / file_name).is_file():
-            problem = (
-                f"holds no {file_name}"
-                if run.is_dir()
-                else "is not a directory"
-                if run.exists()
-                else "does not exist"
-            )
+            problem = f"holds no {file_name}" if run.exists() else "does not exist"
             raise UsageError(f"{run} {problem}; name a run's directory, such as one under runs/")
         super().__init__(self.directory / file_name)
         self._converted: StateDict = {}
@@ -133,9 +123,8 @@ class Checkpoint(TensorFile):
             self.overrides = parse_toml(self.notes["settings"], self.path)
             self.observations, self.actions = restore_spaces(self.notes)
             if self.version < VERSION:
-                self._converted = convert_checkpoint(
-                    self.version, self.read_tensors(), self.overrides, self.observations, self.actions.size
-                )
+                arguments = self.overrides, self.observations, self.actions.size
+                self._converted = convert_checkpoint(self.version, self.read_tensors(), *arguments)
                 self.names = list(self._converted)
             self.is_from_log = "data" in self.overrides
             self.finished = any(name.startswith("run.final.") for name in self.names)
@@ -158,20 +147,13 @@ class Checkpoint(TensorFile):
 
     def read_weights(self, best: bool = False) -> StateDict:
         """Return every learner's final or best weights, each [L, ...]."""
-        weights = self.read_tensors("run.best." if best else "run.weights.")
-        if not weights:
-            raise UsageError(
-                f"{self.directory} has no best policy: it was stopped before its first evaluation"
-            )
+        if not (weights := self.read_tensors("run.best." if best else "run.weights.")):
+            raise UsageError(f"{self.directory} has no best policy: it stopped before its first evaluation")
         for name, tensor in weights.items():
             nan_learners = tensor.isnan().reshape(len(tensor), -1).any(1).nonzero()[:, 0].tolist()
             if self.finished and set(nan_learners) - self.failures.keys():
                 raise UsageError(f"{self.path} is corrupt: the weights {name!r} contain NaN")
         return weights
-
-    def read_history(self) -> StateDict:
-        """Return the frames of the first learner's values."""
-        return self.read_tensors("history.")
 
     def read_masks(self) -> Tensor | None:
         return self.read_tensor("masks") if "masks" in self.names else None
@@ -181,8 +163,66 @@ class Checkpoint(TensorFile):
 
     def get_warning(self) -> dict[str, str]:
         """Return the entry that a report on an unfinished run must include."""
-        return (
-            {}
-            if self.finished
-            else {"unfinished": f"this checkpoint is from step {self.step:,}; train --resume continues it"}
-        )
+        warning = f"this checkpoint is from step {self.step:,}; train --resume continues it"
+        return {} if self.finished else {"unfinished": warning}
+
+
+def write_config(directory: Path, settings: Settings, env_spec: EnvSpec) -> None:
+    """Write what `train --config` needs: the settings, and the arrays of a FiniteMDP.
+
+    A file that already has these settings is kept, and one with comments is copied first.
+    """
+    path, text = directory / CONFIG, format_toml(settings)
+    if env_spec.mdp is not None and env_spec.family == "mdp":
+        write_tensors(directory / MDP, env_spec.mdp.get_arrays(), {})
+    if path.is_file() and not path.is_symlink():
+        if repr(sorted(read_config(path).items())) == repr(sorted(parse_toml(text, path).items())):
+            return
+        if any("#" in line and line not in text for line in path.read_text("utf-8").splitlines()):
+            files.write_atomically(path.with_name("config.previous.toml"), path.read_bytes())
+    files.write_atomically(path, text)
+
+
+class RunWriter:
+    """The caller holds the lock. While a finished run is extended, its own files stay as they are."""
+
+    def __init__(
+        self, directory: Path, settings: Settings, env_spec: EnvSpec, is_extension: bool = False
+    ) -> None:
+        self.directory, self._settings, self._env_spec = directory, settings, env_spec
+        self._is_extension, self._has_config = is_extension, False
+
+    def write(self, tensors: StateDict, notes: Mapping[str, Any], result: Mapping[str, Any] | None) -> None:
+        """`result` is None until the training has finished or been interrupted."""
+        directory, env_spec = self.directory, self._env_spec
+        notes = {
+            "settings": format_toml(self._settings),
+            "observations": asdict(env_spec.observations),
+            "actions": asdict(env_spec.actions),
+            "family": env_spec.family,
+            "fingerprint": env_spec.fingerprint,
+            **notes,
+        }
+        if self._is_extension and not (result and result["finished"]):
+            return write_tensors(directory / EXTENSION, tensors, notes)
+        with files.report_write_errors(directory):
+            if not self._has_config:  # only once, so that an edit during the run is kept for a resume
+                write_config(directory, self._settings, env_spec)
+                self._has_config = True
+            if result is None:
+                (directory / RESULT).unlink(missing_ok=True)
+            write_tensors(directory / CHECKPOINT, tensors, notes)
+            (directory / EXTENSION).unlink(missing_ok=True)
+        if result is not None:
+            files.write_atomically(directory / RESULT, files.format_json(result))
+
+    def record_crash(self, error: Exception) -> None:
+        """The state is inconsistent in the middle of a step, so the latest checkpoint stays."""
+        if self._has_config:
+            result = {"finished": False, "error": repr(error)[:300]}
+            files.write_atomically(self.directory / RESULT, files.format_json(result))
+
+    def discard(self, event_file: Path) -> None:
+        """Remove the files of a new run that has made no progress."""
+        for name in (CONFIG, MDP, CHECKPOINT, event_file.name):
+            (self.directory / name).unlink(missing_ok=True)

@@ -25,8 +25,7 @@ def convert_checkpoint(
     if version == 1:
         tensors = _convert_format_1(tensors, settings, observations, action_count)
     if "run.agent.replay.has_next_observation" in tensors:
-        replay = _convert_rings(select_prefix(tensors, "run.agent"))
-        tensors |= prefix_keys(**{"run.agent.replay": replay})
+        tensors |= prefix_keys(**{"run.agent.replay": _convert_rings(select_prefix(tensors, "run.agent"))})
     if "run.weights.network" in tensors:
         settings["next_value"] = "double" if version == 1 or 0 < observations.size <= 64 else "capped"
     # Format 1 does not store the rates, and a resume computes them again if the budget differs.
@@ -48,10 +47,9 @@ def _convert_rings(agent: StateDict) -> StateDict:
     # The observations become one stream, in which a stored next observation has an entry of its own.
     widths = 1 + state.pop("has_next_observation").long()
     widths[:, :, -1:] = 2
-    position = int(widths.sum(2).max()) - widths.flip(2).cumsum(2).flip(2)
-    stream = next_observation.new_zeros(
-        *widths.shape[:2], int(widths.sum(2).max()), *next_observation.shape[3:]
-    )
+    length = int(widths.sum(2).max())
+    position = length - widths.flip(2).cumsum(2).flip(2)
+    stream = next_observation.new_zeros(*widths.shape[:2], length, *next_observation.shape[3:])
     learners, envs = torch.arange(widths.shape[0])[:, None, None], torch.arange(widths.shape[1])[:, None]
     stream[learners, envs, position + 1] = state.pop("next_observation")
     stream[learners, envs, position] = state["observation"]
@@ -85,9 +83,8 @@ def _convert_format_1(
 
 
 def _convert_trainer(old: StateDict, settings: dict[str, Any]) -> StateDict:
-    state = {
-        name: x for name, x in old.items() if name.startswith(("schedule.", "final.", "env.", "best_score"))
-    }
+    unchanged = ("schedule.", "final.", "env.", "best_score")
+    state = {name: tensor for name, tensor in old.items() if name.startswith(unchanged)}
     if "env.state" in old and old["env.state"].ndim == 3:
         state["env.state"] = old["env.state"].permute(1, 2, 0)  # from [D, L, N]
     _, return_sums, length_sums = old["tally.earlier"] + old["tally.sums"]
@@ -103,18 +100,15 @@ def _convert_trainer(old: StateDict, settings: dict[str, Any]) -> StateDict:
         "episode_counts": old["tally.kept_count"][:, None],
     }
     seconds, logged_step_count, logged_seconds = old["clocks"].tolist()
-    return (
-        state
-        | prefix_keys(statistics=statistics)
-        | {
-            "vector_step_count": old["rounds"],
-            "generator": old["dice"],
-            "clocks": torch.tensor([seconds, logged_seconds], dtype=torch.float64),
-            "block": torch.tensor([0, 0, logged_step_count], dtype=torch.float64),
-            "logged_totals": torch.cat([old["tally.earlier"], torch.zeros_like(old["tally.earlier"][:2])]),
-            "evaluator.counts": torch.tensor([0, 0, 0, settings.get("final_episodes", 0)]),
-        }
-    )
+    return prefix_keys(statistics=statistics) | {
+        **state,
+        "vector_step_count": old["rounds"],
+        "generator": old["dice"],
+        "clocks": torch.tensor([seconds, logged_seconds], dtype=torch.float64),
+        "block": torch.tensor([0, 0, logged_step_count], dtype=torch.float64),
+        "logged_totals": torch.cat([old["tally.earlier"], torch.zeros_like(old["tally.earlier"][:2])]),
+        "evaluator.counts": torch.tensor([0, 0, 0, settings.get("final_episodes", 0)]),
+    }
 
 
 def _convert_model(state: StateDict, q: Tensor) -> StateDict:
@@ -164,11 +158,9 @@ class _NetworkConverter:
         old_order = sorted(columns, key=lambda column: levels[column] > 0)  # continuous columns first
         offsets = accumulate((levels[column] or 1 for column in old_order), initial=0)
         starts = dict(zip(old_order, offsets, strict=False))
+        one_hot_rows = [starts[x] + level for x in columns if x not in dense for level in range(levels[x])]
         # The former row of each row of the first layer, with the bias last; those of a binary column's 0.
-        self._rows = [starts[column] + (levels[column] > 0) for column in dense]
-        self._rows += [starts[x] + level for x in columns if x not in dense for level in range(levels[x])] + [
-            -1
-        ]
+        self._rows = [*(starts[column] + (levels[column] > 0) for column in dense), *one_hot_rows, -1]
         self._zero_rows = [starts[column] for column in dense if levels[column]]
 
     def _split_layers(self, parameters: Tensor) -> list[Tensor]:
@@ -217,10 +209,9 @@ class _NetworkConverter:
         first, *hidden, head = self._split_layers(moment)
         # The value's gradient is the sum of the actions', so its magnitude is at most the sum of theirs.
         value = head.sqrt().sum(-1, keepdim=True).square()
+        hidden = [first[:, self._rows], *hidden]
         return {
-            "adam_second_moment": self._join_layers(
-                [first[:, self._rows], *hidden], value, head * _ADVANTAGE_WEIGHT**2
-            ),
+            "adam_second_moment": self._join_layers(hidden, value, head * _ADVANTAGE_WEIGHT**2),
             "adam_first_rate": ones * (1 - _FIRST_BETA) / (1 - _FIRST_BETA ** (update_count + 1)),
             "adam_second_rate": ones * (1 - _SECOND_BETA) / (1 - _SECOND_BETA ** (update_count + 1)),
             "target": self._convert_parameters(state["target"]),

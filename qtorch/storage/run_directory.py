@@ -1,14 +1,14 @@
 """Output directories: never overwritten, with one writer, and holding only complete files."""
 
+import csv
 import itertools
 import json
-import math
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ CONFIG, RESULT, CHECKPOINT, MDP = "config.toml", "result.json", "checkpoint.safe
 SWEEP, LOCK = "sweep.json", ".lock"
 EXTENSION = "extension.safetensors"  # the checkpoint of a finished run's unfinished extension
 PathLike = str | os.PathLike[str]
+# A sign starts a formula unless only numbers follow it, as in -1.5, +5% or "-1 2".
+_FORMULA = re.compile(r"'*([=@\t\r]|[+-](?!(inf|[\d., ]*([eE][+-]?\d+)?%?)\Z))")
 
 
 def sanitize_file_name(text: str) -> str:
@@ -45,13 +47,9 @@ def create_subdirectory(directory: Path, name: str) -> Path:
     return path
 
 
-def is_empty(path: Path) -> bool:
-    return path.is_dir() and all(entry.name == LOCK for entry in path.iterdir())
-
-
 def require_empty_directory(path: Path) -> None:
     with report_write_errors(path):
-        if path.exists() and not is_empty(path):
+        if path.exists() and not (path.is_dir() and all(entry.name == LOCK for entry in path.iterdir())):
             hint = ", or use --resume" if (path / CHECKPOINT).exists() else ""
             raise UsageError(f"{path} exists and is not an empty directory; choose another --out{hint}")
 
@@ -64,32 +62,38 @@ def create_directory(out: Path | None, name: str) -> Path:
             out.mkdir(parents=True, exist_ok=True)
             return out
         stem = f"{sanitize_file_name(name)}_{time.strftime('%Y%m%d-%H%M%S')}"
-        for attempt in itertools.count(1):
-            path = Path("runs", stem if attempt == 1 else f"{stem}_{attempt}")
-            path.parent.mkdir(exist_ok=True)
-            try:
-                path.mkdir()
-                break
-            except FileExistsError:
-                continue
-    return path
+        paths = (Path("runs", stem if index == 1 else f"{stem}_{index}") for index in itertools.count(1))
+        Path("runs").mkdir(exist_ok=True)
+        while True:
+            with suppress(FileExistsError):
+                (path := next(paths)).mkdir()
+                return path
 
 
-@contextmanager
-def lock_directory(directory: Path) -> Iterator[None]:
+def lock_directory(directory: Path) -> AbstractContextManager[Any]:
     """The operating system releases the lock when its process ends, however it ends."""
-    lock = FileLock(directory / LOCK)
     with report_write_errors(directory):
         if (directory / LOCK).is_symlink():
             (directory / LOCK).unlink()
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise UsageError(f"another process is writing {directory}; wait for it, or stop it") from None
+        with suppress(Timeout):
+            return FileLock(directory / LOCK).acquire(timeout=0)
+    raise UsageError(f"another process is writing {directory}; wait for it, or stop it")
+
+
+@contextmanager
+def create_run_directory(out: Path | None, name: str) -> Iterator[Path]:
+    """Yield a new, locked directory, and remove it afterwards if it is still empty."""
+    directory = create_directory(out, name)
+    lock = lock_directory(directory)
     try:
-        yield
+        with lock:
+            require_empty_directory(directory)
+            yield directory
     finally:
-        lock.release()
+        with suppress(OSError, UsageError):
+            require_empty_directory(directory)
+            (directory / LOCK).unlink(missing_ok=True)
+            directory.rmdir()
 
 
 @contextmanager
@@ -120,12 +124,14 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 def format_json(data: Any, indent: int | None = 2) -> str:
     """Return strict JSON, in which NaN and infinity are null."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda name: None), indent=indent) + "\n"
 
-    def replace_nonfinite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: replace_nonfinite(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [replace_nonfinite(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(replace_nonfinite(data), indent=indent) + "\n"
+def escape_csv_cell(cell: Any) -> Any:
+    """A formula gets a leading apostrophe, as does one that already has some, so that cells stay distinct."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]], delimiter: str = ",") -> None:
+    with replace_atomically(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(map(escape_csv_cell, row) for row in rows)

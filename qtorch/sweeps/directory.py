@@ -16,13 +16,13 @@ from qtorch.errors import UntrustedCodeError, UsageError
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.storage.run_directory import (
     SWEEP,
+    create_run_directory,
     create_subdirectory,
     format_json,
     lock_directory,
     report_write_errors,
     write_atomically,
 )
-from qtorch.storage.run_writer import create_run_directory
 from qtorch.sweeps.axes import Axes, VaryArgument, parse_axes
 from qtorch.sweeps.dispatch import ExecutorLostError
 from qtorch.sweeps.grid import Configuration, Job, get_custom_rules

@@ -23,9 +23,14 @@ from qtorch.reporting.plots import (
     select_step_scale,
 )
 from qtorch.reporting.tensorboard import EVENT_FILE_PATTERN, EventLog
-from qtorch.storage.csv_file import write_csv
-from qtorch.storage.run_directory import CONFIG, create_subdirectory, report_write_errors, sanitize_file_name
-from qtorch.storage.run_writer import write_config
+from qtorch.storage.checkpoint import write_config
+from qtorch.storage.run_directory import (
+    CONFIG,
+    create_subdirectory,
+    report_write_errors,
+    sanitize_file_name,
+    write_csv,
+)
 from qtorch.sweeps.axes import Axes, format_assignments, format_value, is_unused
 from qtorch.sweeps.grid import Configuration, format_error
 from qtorch.sweeps.jobs import ProgressCallback, ProgressReporter

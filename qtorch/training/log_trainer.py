@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qtorch.evaluation.failures import FailureLog
-from qtorch.inference.policy import Policy, create_policy
+from qtorch.inference.policy import Policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.random import derive_seed
 from qtorch.offline.learning import learn_from_log
@@ -69,7 +69,7 @@ class LogTrainer:
 
     def create_policy(self, learner: int = 0, best: bool = False) -> Policy:
         self.failures.require_learner(learner)
-        return create_policy(self.plan.agent_factory, self.outcome.weights, self.outcome.masks)
+        return Policy(self.plan.agent_factory, self.outcome.weights, self.outcome.masks)
 
     def state_dict(self) -> StateDict:
         weights, final = self.outcome.weights, self.final_metrics | {"score": self.scores}

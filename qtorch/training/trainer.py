@@ -17,7 +17,7 @@ from qtorch.evaluation.exact import ExactEvaluator, compute_coverage
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.rollouts import SampledEvaluator
 from qtorch.evaluation.scoring import score_q_function
-from qtorch.inference.policy import Policy, create_policy
+from qtorch.inference.policy import Policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.discretizer import Discretizer, StateIndexer
 from qtorch.kernels.random import derive_seed
@@ -272,7 +272,7 @@ class Trainer:
             name: tensor.detach()[learner : learner + 1].clone() for name, tensor in weights.items()
         }
         wrapper_state = select_wrapper_state(self.env.get_wrapper_state(), learner)
-        return create_policy(self.plan.agent_factory, learner_weights, self.get_masks(), wrapper_state)
+        return Policy(self.plan.agent_factory, learner_weights, self.get_masks(), wrapper_state)
 
     def state_dict(self) -> StateDict:
         state = {

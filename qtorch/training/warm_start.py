@@ -14,7 +14,7 @@ from qtorch.agents.registry import AGENTS, applies_to_agent
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.config.schema import FIELDS, Overrides, Settings, apply_overrides, find_unmet_requirements
 from qtorch.errors import UsageError
-from qtorch.inference.policy import create_policy, create_q_function, tabulate_q_function
+from qtorch.inference.policy import Policy, create_q_function, tabulate_q_function
 from qtorch.logs.dataset import Dataset
 from qtorch.offline.environment import EXCLUDED_VALUE, EnvAdapter
 from qtorch.spaces import Observations
@@ -128,7 +128,7 @@ def _compute_values(
     if adapter is None:
         learner_count = len(next(iter(weights.values())))
         return tabulate_q_function(create_q_function(factory, weights), observations, learner_count)
-    policy = create_policy(factory, {name: x[:1] for name, x in weights.items()}, source.read_masks())
+    policy = Policy(factory, {name: x[:1] for name, x in weights.items()}, source.read_masks())
     q = adapter.create_q_function(policy, source.notes["fallback_action"])(observations[None])[0]
     return demote_untried_actions(q, q > EXCLUDED_VALUE)[None]
 

@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 import qtorch
 from qtorch.inference.export_graph import PolicyGraph, RowLookup
-from qtorch.storage.csv_file import escape_csv_cell
+from qtorch.storage.run_directory import escape_csv_cell
 
 
 def make_log(states, actions, rewards):

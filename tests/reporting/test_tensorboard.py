@@ -18,7 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 import qtorch
 from qtorch.reporting.tensorboard import encode_record
-from qtorch.storage import run_writer
+from qtorch.storage import checkpoint
 
 
 def load_runs(directory):
@@ -78,7 +78,7 @@ class Crash(qtorch.Observer):
 
     def on_snapshot(self, snapshot):
         if snapshot.progress >= self.progress:
-            self.monkeypatch.setattr(run_writer, "write_tensors", lambda *arguments: 1 / 0)
+            self.monkeypatch.setattr(checkpoint, "write_tensors", lambda *arguments: 1 / 0)
 
 
 def test_running_tensorboard_shows_each_step_once_after_crashes_and_resumes(monkeypatch):
@@ -87,7 +87,7 @@ def test_running_tensorboard_shows_each_step_once_after_crashes_and_resumes(monk
         qtorch.train(out="logs/run", observers=[Crash(0.5, patch)], **settings)
     multiplexer = load_runs("logs")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(run_writer, "write_tensors", lambda *arguments: 1 / 0)
+        patch.setattr(checkpoint, "write_tensors", lambda *arguments: 1 / 0)
         qtorch.train(resume="logs/run")
     multiplexer.Reload()
     for _ in range(2):  # the second resume finds the run finished

@@ -12,15 +12,7 @@ from qtorch.agents.dqn.networks import build_q_function
 from qtorch.agents.dqn.replay import count_observation_bytes
 from qtorch.config import limits
 from qtorch.config.defaults import estimate_steps
-from qtorch.config.network_settings import NetworkSettings
-from qtorch.config.schema import (
-    EPSILON_SETTINGS,
-    ExplorationSettings,
-    Overrides,
-    Settings,
-    StepSizeSettings,
-    format_flag,
-)
+from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, format_flag
 from qtorch.errors import UsageError, require_at_most
 from qtorch.spaces.images import detect_images
 from qtorch.types import EnvSpec
@@ -161,7 +153,7 @@ def _validate(settings: Settings, env_spec: EnvSpec) -> None:
 
 MLP = AgentDefinition(
     "mlp",
-    (StepSizeSettings, ExplorationSettings, NetworkSettings),
+    ("step size", "mlp"),
     DqnAgent,
     build_q_function,
     _get_defaults,

@@ -15,16 +15,7 @@ from qtorch.agents.tabular.q_table import build_tabular_q_function, choose_max_s
 from qtorch.agents.tabular.rules import get_rule
 from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.defaults import estimate_steps, fit_env_count
-from qtorch.config.schema import (
-    EPISODE_CAP,
-    EPSILON_SETTINGS,
-    ModelSettings,
-    Overrides,
-    Settings,
-    StepSizeSettings,
-    TabularSettings,
-    TemporalDifferenceSettings,
-)
+from qtorch.config.schema import EPISODE_CAP, EPSILON_SETTINGS, Overrides, Settings
 from qtorch.errors import UsageError
 from qtorch.types import EnvRequest, EnvSpec
 
@@ -147,7 +138,7 @@ def _get_stack_size(settings: Settings, env_spec: EnvSpec) -> int:
 
 TABLE = AgentDefinition(
     "table",
-    (StepSizeSettings, TabularSettings, TemporalDifferenceSettings),
+    ("step size", "table and model", "table"),
     TableAgent,
     build_tabular_q_function,
     partial(_add_shared_defaults, _get_table_defaults),
@@ -157,7 +148,7 @@ TABLE = AgentDefinition(
 )
 MODEL = AgentDefinition(
     "model",
-    (TabularSettings, ModelSettings),
+    ("table and model", "model"),
     ModelAgent,
     build_tabular_q_function,
     partial(_add_shared_defaults, _get_model_defaults),
