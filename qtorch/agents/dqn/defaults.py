@@ -63,7 +63,7 @@ def _get_network_defaults(overrides: Overrides, env_spec: EnvSpec, update_count:
 
 def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: float) -> dict[str, Any]:
     """With few updates, each must propagate values further. With many, old policies' data limits them."""
-    if "n_step" in overrides:
+    if "n_step" in overrides or "init" in overrides:  # a source's values have already propagated
         return {}
     if "episodes" in overrides:  # the budget has no known length in steps
         return {"n_step": 3}
