@@ -141,7 +141,7 @@ def scatter(table: Value, index: Value, value: Value) -> None:
 SCALAR_FORMS |= {load: getitem, gather: getitem, store: setitem, scatter: setitem}
 
 
-def copy_row(destination: Tensor, row: Value, source: Tensor, source_row: Value, width: int) -> None:
+def copy_row(destination: Tensor, row: Value, source: Value, source_row: Value, width: int) -> None:
     """Copy between tensors that are viewed as [any, width], converting the dtype."""
     destination.view(-1, width)[row] = source.view(-1, width)[source_row].to(destination.dtype)
 
