@@ -69,8 +69,8 @@ def _evaluate_exactly(env_spec: EnvSpec, mdp: FiniteMDP, horizon: int, rule: Rul
     constant_return, action = evaluate_policies(mdp, policies, horizon).returns.max(0)
     # The random policy is the only policy of an MDP whose one action has the outcomes of all actions.
     probability = mdp.probability * (allowed.double() / allowed.sum(1, keepdim=True))[..., None]
-    arrays = (x.reshape(mdp.states, 1, -1) for x in (mdp.next_state, probability, mdp.reward, mdp.terminated))
-    random_return = evaluate_policies(FiniteMDP(*arrays, start=mdp.start), policies[:1] * 0, horizon).returns
+    arrays = [x.reshape(mdp.states, 1, -1) for x in (mdp.next_state, probability, mdp.reward, mdp.terminated)]
+    random_return = evaluate_policies(FiniteMDP(*[*arrays, mdp.start]), policies[:1] * 0, horizon).returns
     baselines = {"random": float(random_return), "constant": float(constant_return)} | baselines
     return {"baselines": baselines, "constant_action": env_spec.action_labels[int(action)]}
 

@@ -69,7 +69,7 @@ def _measure_training_return(seeds: int, seed: int, **settings: Any) -> float:
 def run_cliff(seeds: int = 100, seed: int = 0, alphas: Sequence[float] = _ALPHAS) -> Report:
     """Sutton and Barto, Example 6.6 and Figure 6.3: SARSA and Q-learning."""
     # The book has no time limit; this one is out of reach of nearly every episode.
-    common = _BOOK_SETTINGS | {"env": "CliffWalking-v1", "max_episode_steps": 10_000, "seed": seed}
+    common: dict = _BOOK_SETTINGS | {"env": "CliffWalking-v1", "max_episode_steps": 10_000, "seed": seed}
     runs = {
         rule: train(rule=rule, alpha=0.5, episodes=500, seeds=min(seeds, 1000), keep_episodes=True, **common)
         for rule in _CLIFF_RULES
@@ -122,7 +122,7 @@ class _LeftActionCounter(Observer):
 def run_maximization_bias(seeds: int = 10_000, seed: int = 0) -> Report:
     """Sutton and Barto, Figure 6.5: Double Q-learning."""
     report, lines = Report(f"Figure 6.5: maximization bias, {seeds:,} runs", 1), {}
-    settings = _BOOK_SETTINGS | {"env": create_biased_choice(), "episodes": 300, "alpha": 0.1}
+    settings: dict = _BOOK_SETTINGS | {"env": create_biased_choice(), "episodes": 300, "alpha": 0.1}
     for rule, name in {"q": "Q-learning", "double": "Double Q-learning"}.items():
         counter = _LeftActionCounter(seeds, 300)
         train(**settings, rule=rule, seeds=seeds, seed=seed, observers=[counter])

@@ -34,7 +34,8 @@ def summarize_groups(step: int, metrics: Metrics, groups: Sequence[slice]) -> li
     rows = zip(means.T.tolist(), deviations.T.tolist(), counts.T.tolist(), strict=True)
     groups_points = (zip(metrics, *row, strict=True) for row in rows)
     return [
-        {tag: (step, mean, *rest) for tag, mean, *rest in points if mean == mean} for points in groups_points
+        {tag: (step, mean, deviation, count) for tag, mean, deviation, count in points if mean == mean}
+        for points in groups_points
     ]
 
 

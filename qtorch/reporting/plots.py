@@ -21,6 +21,7 @@ from qtorch.types import Point
 # Okabe and Ito's palette for readers with color vision deficiency.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.", ":")
+_LEVEL_DASHES: tuple[Any, ...] = (*_DASHES, (0, (8, 4)))
 _LONG_LABEL = re.compile(r"^(.{35}).{2,}(.{35})$")  # it would leave no space for the plot
 DOTS_PER_INCH = 110
 
@@ -77,8 +78,8 @@ def plot_lines(
             below, above = np.broadcast_to(line.spread, (2, len(line.y)))
             axes.fill_between(line.x, line.y - below, line.y + above, color=color, alpha=0.15, linewidth=0)
     bottom = axes.get_ylim()[0] if lines else -np.inf
-    for level, dash in zip(known_levels.values(), cycle((*_DASHES, (0, (8, 4))))):
-        handles.append(axes.axhline(level, color="0.35", linewidth=0.8, linestyle=dash, zorder=1))
+    for level, style in zip(known_levels.values(), cycle(_LEVEL_DASHES)):
+        handles.append(axes.axhline(level, color="0.35", linewidth=0.8, linestyle=style, zorder=1))
     low, high = axes.get_ylim()
     if low < 2 * bottom - high:  # a level far below the lines would flatten them
         axes.set_ylim(bottom=bottom)

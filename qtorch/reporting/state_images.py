@@ -65,7 +65,8 @@ def _render_tile(text: str, size: int, font_fraction: float, center: tuple[float
     """Return the opacity of one cell's text, [size, size]."""
     tile, font_size = Image.new("L", (size, size)), size * min(font_fraction, 1.5 / max(1, len(text)))
     position, font = (size * center[0], size * center[1]), _load_font(max(1, round(font_size)))
-    ImageDraw.Draw(tile).text(position, text, 255, font, "mm")
+    # Thin arrows would vanish when TensorBoard scales the image down.
+    ImageDraw.Draw(tile).text(position, text, 255, font, "mm", stroke_width=0.5 * (text in "←↓→↑"))
     return np.array(tile)
 
 
@@ -81,7 +82,8 @@ def _render_texts(
 def _map_colors(view: StateView, states: np.ndarray) -> np.ndarray:
     """Return the color of each of `states`, with RGB on a new last axis."""
     scale = np.log if view.actions is None else np.asarray
-    stops, values = np.linspace(*scale(view.limits), len(COLOR_STOPS)), scale(view.values[states])
+    (low, high), values = scale(view.limits), scale(view.values[states])
+    stops = np.linspace(low, high, len(COLOR_STOPS))
     colors = np.stack([np.interp(values, stops, channel) for channel in COLOR_STOPS.T], -1)
     return np.nan_to_num(colors, nan=_BLANK_COLOR).astype(np.uint8)
 
