@@ -20,7 +20,8 @@ class MemoryEnv:
         self._env = env = env_spec.build(request)
         self._step, names = bind_step(env), ("observation", "previous_observation", "next_observation")
         shape = (*env.buffers.action.shape, len(self._memory.observations.low))
-        self.buffers = env.buffers._replace(**{name: env.buffers.reward.new_zeros(shape) for name in names})
+        summaries: dict[str, Any] = {name: env.buffers.reward.new_zeros(shape) for name in names}
+        self.buffers = env.buffers._replace(**summaries)
         self._start_episodes(torch.ones_like(self.buffers.done))
 
     def __getattr__(self, name: str) -> Any:
@@ -63,4 +64,5 @@ def add_memory(env_spec: EnvSpec) -> EnvSpec:
     observations = Memory(env_spec.observations, env_spec.actions.size).observations
     goals = None if env_spec.observations.finite else env_spec.goals
     changes: dict[str, Any] = {"observations": observations, "mdp": None, "goals": goals, "grid": None}
-    return replace(env_spec, build=partial(MemoryEnv, env_spec), without_memory=env_spec, **changes)
+    changes |= {"build": partial(MemoryEnv, env_spec), "without_memory": env_spec}
+    return replace(env_spec, **changes)

@@ -40,7 +40,8 @@ class Policy:
         self.seen_states = None if self.observations.source is None else SeenStates(self.observations)
         if self.seen_states is not None:
             self.seen_states.load(self.wrapper_state, frozen=True)
-        self.memory = self.observations.current and Memory(self.observations.current, self.actions.size)
+        current = self.observations.current
+        self.memory = None if current is None else Memory(current, self.actions.size)
         self.reset()
 
     def reset(self) -> None:

@@ -29,15 +29,15 @@ class Memory:
         self._digits = torch.tensor(space.list_digits(), device=device) if space.finite else None
         if self._image is not None:
             shape = [*self._image[:2], self._image.channels * _WINDOW_SIZE]
-            bounds = ([bound] * math.prod(shape) for bound in (min(0, *space.low), max(space.high)))
-            flags = [all(space.discrete)] * math.prod(shape)
-            self.observations = Observations([[]], *bounds, flags, shape, space.dtype, current=space)
+            low, high = ([bound] * math.prod(shape) for bound in (min(0, *space.low), max(space.high)))
+            flags = [all(space.discrete)] * len(low)
+            self.observations = Observations([[]], low, high, flags, shape, space.dtype, current=space)
             return
         widths = np.maximum(levels, 1)
         width = (int(widths.sum()) + action_count) * (_WINDOW_SIZE + len(_TRACE_DECAYS) + 1)
         require_at_most("the columns of --memory", width, limits.MEMORY_COLUMNS, "use a Box for many values")
-        bounds = ([bound] * width for bound in (-math.inf, math.inf))
-        self.observations = Observations([[]], *bounds, [False] * width, current=space)
+        low, high = [-math.inf] * width, [math.inf] * width
+        self.observations = Observations([[]], low, high, [False] * width, current=space)
         columns = np.repeat(np.arange(len(levels)), widths)  # the source of each column of x
         values = np.arange(len(columns)) - (widths.cumsum() - widths)[columns] + np.array(space.low)[columns]
         self._columns = torch.tensor(columns, device=device)

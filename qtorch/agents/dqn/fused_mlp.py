@@ -88,7 +88,7 @@ class _Layer(NamedTuple):
                 for column in range(self.bias_count):
                     self.gradient[bias_start + column] += self.x[row * self.width + column]
 
-    def compute_inverse_rms(self, row: int) -> float:
+    def compute_inverse_rms(self, row: int) -> Any:
         total = 0.0
         for index in iterate_row(row, self.width):
             total = accumulate_sum(total, self.x[index] * self.x[index])
@@ -178,7 +178,13 @@ class _Passes:
             width, weight = layer.bias.shape[-1], layer.weight.detach()[learners]
             product = x.new_zeros(*x.shape[:2], width) if has_product else x
             y = self._output[learners] if is_head else torch.zeros_like(product)
-            sizes = (shared[0].shape[1], x.shape[1], width, layer.bias.storage_offset(), width * has_product)
+            sizes: Any = (
+                shared[0].shape[1],
+                x.shape[1],
+                width,
+                layer.bias.storage_offset(),
+                width * has_product,
+            )
             state = _Layer(product.view(-1), y.view(-1), *shared, *sizes, mlp.head.shared_count * is_head)
             matrix = weight.mT if is_head else weight
             forward += [_bind_product(x, matrix, product)] * has_product + [bind(_Layer.forward, state)]
@@ -216,7 +222,7 @@ class _MlpFunction(torch.autograd.Function):
         return passes.run_forward(x)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
         passes = context.passes
         if not passes.is_pending or torch.is_grad_enabled():
             raise RuntimeError("the fused MLP allows one first-order backward pass; use --backend eager")

@@ -82,8 +82,8 @@ class Head(nn.Module):
 class StackedConvolution(nn.Module):
     """A convolution without padding, and a ReLU. The learners are its groups: maps are [B, L·C, H, W]."""
 
-    def __init__(self, learner_count: int, image: ImageLayout, channels: int, size: int | None) -> None:
-        """size: of the kernel, with a stride of half of it; None for 3×3."""
+    def __init__(self, learner_count: int, image: ImageLayout, channels: int, size: int) -> None:
+        """size: of the kernel, with a stride of half of it; 0 for the default, 3×3."""
         super().__init__()
         self.stride = max(size // 2, 1) if size else 1 + (min(image[:2]) > _MAX_UNSTRIDED_SIZE)
         size = size or 3
@@ -116,7 +116,7 @@ class ConvolutionalBranch(nn.Module):
     ) -> None:
         super().__init__()
         self.image, self.layers = image, nn.Sequential()
-        for count, size in zip(channels, sizes or [None] * len(channels), strict=True):
+        for count, size in zip(channels, sizes or [0] * len(channels), strict=True):
             self.layers.append(layer := StackedConvolution(learner_count, image, count, size))
             image = layer.output
         self.width = math.prod(image[:3])

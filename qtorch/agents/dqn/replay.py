@@ -122,6 +122,7 @@ class ReplayBuffer:
         powers = torch.arange(n_step + 1, device=device)
         self._discounts = torch.as_tensor(gamma, device=device).float().expand(learners, 1) ** powers
         self._reader: Reader | None = None
+        self._mark_outdated: Callable[[], None] | None = None
         self._is_empty = True
 
     def _bind(self, kernel: Any, state: Any) -> Callable[[], None]:
