@@ -49,11 +49,14 @@ def create_objective(dataset: Dataset, settings: Settings) -> Objective:
     at_risk = ended[::-1].cumsum()[::-1]
     # The Kaplan-Meier probability that the log still observes a running episode at each step.
     observed = np.append(1, 1 - (ended - terminated)[:-1] / (at_risk - terminated)[:-1]).cumprod()
-    horizon = min(int((observed >= 0.5).sum()), settings.max_episode_steps or len(ended))
+    horizon, limit = int((observed >= 0.5).sum()), settings.max_episode_steps
+    if limit and 2 * (terminated[: limit - 1].sum() + ended[limit - 1 :].sum()) >= len(lengths):
+        horizon = limit  # most episodes are complete, but a better policy's may be longer than any of them
 
     # Terminations at the last step are a time limit if the previous step's hazard does not explain them.
     hazard = (terminated[-2] + 1) / (at_risk[-2] + 2) if len(ended) > 1 else 1
     has_time_limit = terminated[-1] == ended[-1] and hazard ** ended[-1] < _TIME_LIMIT_P_VALUE
+    horizon = min(horizon, limit or horizon, len(ended) if has_time_limit else horizon)
     description = f"return of an episode of at most {horizon:,} step{'s' * (horizon > 1)}"
     objective = Objective(description, horizon, 1.0, lengths, len(ended) if has_time_limit else None)
     weights = np.where(np.arange(len(ended)) < horizon, 1 / observed, 0)[objective.list_steps()]

@@ -109,6 +109,13 @@ def test_a_time_limit_that_is_logged_as_termination_is_not_a_risk():
     assert (run.result["verdict"], run.result["estimated_value"]) == ("better", pytest.approx(-498, abs=0.05))
 
 
+def test_the_horizon_is_a_given_step_limit_even_if_no_logged_episode_reaches_it():
+    lengths = np.tile([1, 1, 1, 1, 2, 2, 3, 4], 4)
+    stops = np.arange(1, 5) == lengths[:, None]
+    log = make_episodes(lengths, state=0, action=stops, reward=1, terminated=stops)
+    assert train(data=log, max_episode_steps=30).result["estimated_value"] == pytest.approx(30)
+
+
 def test_a_return_that_the_estimator_cannot_reproduce_gives_no_verdict():
     """Only steps after the second pay, which the state does not show, and most episodes are cut off there."""
     generator = np.random.default_rng(0)
