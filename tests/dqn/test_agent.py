@@ -242,7 +242,7 @@ def test_defaults_follow_the_updates_that_the_users_n_leaves():
         (64, 64),
         20,
         (128, 128),
-        1,
+        4,
     )
 
 

@@ -70,7 +70,7 @@ def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: 
     n_step = round(_interpolate(update_count, 20, 20, 10))
     if detect_images(env_spec.observations):  # it keeps gaining from long returns
         return {"n_step": n_step}
-    steady_n_step = 1 if "n_step_end" in overrides else round(_interpolate(update_count, 20, 10, 1))
+    steady_n_step = 1 if "n_step_end" in overrides else round(_interpolate(update_count, 20, 10, 4))
     return {"n_step": n_step, "n_step_end": 1, "steady_n_step": steady_n_step}
 
 
