@@ -15,6 +15,7 @@ from qtorch.evaluation.scoring import score_q_function
 from qtorch.inference.policy import Policy
 from qtorch.kernels.targets import mask_values
 from qtorch.logs.labels import LabelIndex, LabelledActions, LabelledObservations
+from qtorch.spaces import Actions, Observations
 from qtorch.types import EnvSpec, Metrics, QFunction
 
 EXCLUDED_VALUE = -3e38  # finite, so that an environment's own masks still take precedence
@@ -26,10 +27,11 @@ class EnvAdapter:
     def __init__(
         self,
         env_spec: EnvSpec,
-        observations: LabelledObservations,
-        actions: LabelledActions,
+        observations: Observations,
+        actions: Actions,
         overrides: Overrides,
     ) -> None:
+        assert isinstance(observations, LabelledObservations) and isinstance(actions, LabelledActions)
         self.env_spec, self._observations = env_spec, observations
         self._unknown_states: set[tuple] = set()
         self._action_names = overrides.get("action_names") or env_spec.action_names

@@ -74,7 +74,7 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
         env_spec = env_spec if overrides.keys() & {"env", "data"} else None  # the source's is loaded instead
         overrides = inherit_settings(source, overrides)
     require_device(overrides.get("device", Settings.device))
-    code, source_path = load_code(overrides), source and source.directory
+    code, source_path = load_code(overrides), source.directory if source else None
     if "data" in overrides:
         if env_spec is not None:
             raise UsageError(

@@ -88,7 +88,7 @@ def load_source(source: Checkpoint, agent: Any, env_spec: EnvSpec, settings: Set
             )
         copy_state(destination, weights)
     if hasattr(agent, "start_fine_tuning"):
-        agent.start_fine_tuning(adapter and adapter.action_indices)
+        agent.start_fine_tuning(adapter.action_indices if adapter else None)
     return {name: x if len(x) == 1 else x[learners] for name, x in source.read_wrapper_state(None).items()}
 
 
