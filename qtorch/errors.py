@@ -1,5 +1,6 @@
 """The exceptions that qtorch raises, and the phrases that their messages share."""
 
+import csv
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -43,6 +44,17 @@ def require_indices(name: str, indices: Any, stop: Any, start: Any = 0) -> None:
     """Check a stored tensor that a kernel will use unchecked. The bounds may be tensors that broadcast."""
     if not ((indices >= start) & (indices < stop)).all():
         raise ValueError(f"{name} has an index that is out of range")
+
+
+@contextmanager
+def report_file_errors(name: object, action: str = "read") -> Iterator[None]:
+    """Turn a failure to read or write a file into one message."""
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, EOFError, csv.Error) as error:
+        raise UsageError(f"cannot {action} {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 @contextmanager

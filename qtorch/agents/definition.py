@@ -13,6 +13,8 @@ from qtorch.kernels.random import RandomStream, derive_seed
 from qtorch.spaces import Actions, Observations
 from qtorch.types import Agent, EnvSpec, QFunction, Setup, StateDict
 
+_ASSUMED_EPISODE_LENGTH = 20  # only to size buffers and schedules for a budget in episodes
+
 
 @dataclass(frozen=True)
 class AgentDefinition:
@@ -22,6 +24,7 @@ class AgentDefinition:
     # From `Agent.weights()`, which it may keep without copying. It allocates nothing for training.
     build_q_function: Callable[[Setup, StateDict], QFunction]
     # Takes the user's overrides on top of the environment's metadata. It must return `steps` and `num_envs`.
+    # Defaults never depend on the number of learners.
     get_defaults: Callable[[Overrides, EnvSpec], dict[str, Any]]
     # The learners in one job of a sweep on the CPU, and on a tensor environment.
     get_stack_size: Callable[[Settings, EnvSpec], int]
@@ -68,3 +71,14 @@ class AgentFactory:
             self.code.get("loss"),
             self.initial_weights,
         )
+
+
+def estimate_steps(overrides: Overrides, default_steps: int) -> int:
+    """Return the budget in steps, or an estimate of it for a budget in episodes."""
+    return overrides.get("steps", overrides.get("episodes", 0) * _ASSUMED_EPISODE_LENGTH or default_steps)
+
+
+def fit_env_count(steps: int, vector_step_count: int, max_env_count: int) -> int:
+    """Return the largest N that leaves `vector_step_count` steps, preferring a divisor of `steps`."""
+    count = max(1, min(steps // vector_step_count, max_env_count))
+    return next((divisor for divisor in range(count, count // 2, -1) if steps % divisor == 0), count)

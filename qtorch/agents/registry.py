@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from qtorch.agents.definition import AgentDefinition
+from qtorch.agents.definition import AgentDefinition, estimate_steps, fit_env_count
 from qtorch.agents.dqn.defaults import MLP
 from qtorch.agents.tabular.definitions import MODEL, TABLE
-from qtorch.config.defaults import estimate_steps, fit_env_count
 from qtorch.config.parsing import format_object_name
 from qtorch.config.schema import AGENT_GROUPS, Overrides
 from qtorch.errors import UsageError

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from qtorch.config import limits
-from qtorch.errors import UsageError, require_at_most, suggest_name
+from qtorch.errors import UsageError, report_file_errors, require_at_most, suggest_name
 
 Parser = Callable[[Any], Any]
 _OTHER_ROLES = ("next_state", "terminated", "truncated", "episode", "step", "propensity", "allowed_actions")
@@ -176,14 +176,10 @@ def require_known(name: str, known: Any, what: str) -> None:
 
 
 def read_text(path: Path, what: str) -> str:
-    try:
+    with report_file_errors(f"the {what} {path}"):
         size = path.stat().st_size
         require_at_most(f"the bytes in {path}", size, limits.TEXT_FILE_BYTES, f"is it a {what}?")
         return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read the {what} {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"the {what} {path} is not UTF-8 text; save it as UTF-8") from None
 
 
 parse_count = make_integer_parser(1, 10**15)

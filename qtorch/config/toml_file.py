@@ -1,4 +1,4 @@
-"""Settings to and from config.toml."""
+"""Settings to and from TOML: a run's config.toml, and environments.toml."""
 
 import tomllib
 from pathlib import Path
@@ -9,6 +9,8 @@ import tomli_w
 from qtorch.config.parsing import read_text
 from qtorch.config.schema import KEYWORD_SETTINGS, Settings, parse_settings, serialize_settings
 from qtorch.errors import UsageError
+
+_METADATA = tomllib.loads(Path(__file__).with_name("environments.toml").read_text(encoding="utf-8"))
 
 
 def _fits_toml(value: Any) -> bool:
@@ -36,3 +38,9 @@ def parse_toml(text: str, source: object) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     return parse_toml(read_text(path, "config file"), path)
+
+
+def get_environment_metadata(family: str, agent: str) -> dict[str, Any]:
+    """Return the settings that environments.toml has for this environment and agent."""
+    metadata = _METADATA.get(family, {})
+    return parse_settings(metadata | {"steps": metadata.get("steps", {}).get(agent)})

@@ -68,28 +68,25 @@ class Policy:
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
         """Return the action for `env.step`, among those in `action_mask`."""
         encoded = self._encode(observation)
-        if action_mask is not None or not isinstance(encoded, int):
-            self._action = self._select_action(encoded, action_mask)
-            self._summary = torch.as_tensor(encoded)
-            return self.actions.decode(self._action)
-        if encoded not in self._cached_actions:
-            self._cached_actions[encoded] = self._select_action(encoded, None)
-        return self.actions.decode(self._cached_actions[encoded])
-
-    def _select_action(self, encoded: int | np.ndarray, action_mask: Any) -> int:
+        key = encoded if action_mask is None and isinstance(encoded, int) else None
+        if key in self._cached_actions:
+            return self.actions.decode(self._cached_actions[key])
         mask = None if action_mask is None else torch.tensor(self.actions.flatten_mask(action_mask))
         if mask is not None and not mask.any():
             raise UsageError("action_mask must allow at least one action")
-        return int(self.select_actions(self._compute_q_values(encoded), encoded, mask))
+        self._action = int(self.select_actions(self._compute_q_values(encoded), encoded, mask))
+        self._summary = torch.as_tensor(encoded)
+        if key is not None:
+            self._cached_actions[key] = self._action
+        return self.actions.decode(self._action)
 
     def select_actions(self, q: Tensor, encoded: Any, mask: Tensor | None) -> Tensor:
         """From q and mask, [..., A], to indices, [...]. The masks from training apply if they leave any."""
         mask = None if mask is None else mask.to(self.device)
-        if self.masks is None:
-            return select_greedy_action(q, mask)
-        known = self.masks[encoded]
-        allowed = known if mask is None else mask & (known | ~(known & mask).any(-1, keepdim=True))
-        return select_greedy_action(q, allowed)
+        if self.masks is not None:
+            known = self.masks[encoded]
+            mask = known if mask is None else mask & (known | ~(known & mask).any(-1, keepdim=True))
+        return select_greedy_action(q, mask)
 
     def predict(self, table: Any) -> np.ndarray:
         """Return an action for each row of a DataFrame, a dictionary of arrays or a file."""
@@ -179,9 +176,8 @@ def tabulate_q_function(
     if isinstance(q_function, TabularQFunction):  # it can skip the other learners
         return q_function.read_rows(learners[:, None], observations[None])
     batches = observations.split(max(1, 2**16 // learner_count))
-    return torch.cat(
-        [q_function(batch.expand(learner_count, *batch.shape).contiguous())[learners] for batch in batches], 1
-    )
+    stacks = (batch.expand(learner_count, *batch.shape).contiguous() for batch in batches)
+    return torch.cat([q_function(stack)[learners] for stack in stacks], 1)
 
 
 def create_inference_setup(factory: AgentFactory, learner_count: int, device: torch.device) -> Setup:

@@ -58,26 +58,6 @@ def _split_list(cell: Any, index: LabelIndex) -> list[Any]:
     return quoted or list(map(str.strip, text.split(next((x for x in "|;," if x in text), None))))
 
 
-def _convert_to_masks(cells: Sequence[Any], actions: Sequence[Any]) -> np.ndarray:
-    """Return [K, A] for K cells that list `actions`, or that all have a flag for each. None allows all."""
-    index, flag_index = LabelIndex(actions), LabelIndex([0, 1])
-    lists = {row: _split_list(cell, index) for row, cell in enumerate(cells) if cell is not None}
-    flags = [list(map(flag_index.find, items)) for items in lists.values()]
-    length = max(map(len, flags), default=0)
-    # The flags of integer actions may include actions that were never logged.
-    positions = list(range(length) if length == len(actions) else actions)
-    are_flags = all(len(each) == length > 1 and None not in each for each in flags)
-    is_list_of_0_and_1 = index.has_numbers() and all(list(map(str, x)) == ["0", "1"] for x in lists.values())
-    masks = np.ones((len(cells), len(actions)), bool)
-    if are_flags and not is_list_of_0_and_1 and all(type(x) is int and 0 <= x < length for x in positions):
-        masks[list(lists)] = np.array(flags)[:, positions]
-        return masks
-    for row, items in lists.items():
-        masks[row] = False
-        masks[row, [x for x in map(index.find, items) if x is not None]] = True
-    return masks
-
-
 class CellParser:
     """Reads the selected rows of a table's columns. Each result has one entry for each of those N rows."""
 
@@ -154,14 +134,29 @@ class CellParser:
         return is_true
 
     def parse_action_masks(self, column: Column, actions: Actions) -> np.ndarray:
-        """Return [N, A]. Each row allows at least one action."""
+        """Return [N, A], from cells that list actions or that all have a flag for each. Empty allows all."""
         column, labels = column.select_rows(self.rows), list(map(actions.decode, range(actions.size)))
         labels = [tuple(x.ravel().tolist()) if isinstance(x, np.ndarray) else x for x in labels]
         if column.labels is None:
             column = create_column(column.name, column.values.astype(object))
-        masks = _convert_to_masks(column.labels or [], labels)[column.values]
-        self.reject_rows(column, ~masks.any(1), f"which allows none of the actions {labels!r:.200}")
-        return masks
+        cells, index, flag_index = column.labels or [], LabelIndex(labels), LabelIndex([0, 1])
+        lists = {row: _split_list(cell, index) for row, cell in enumerate(cells) if cell is not None}
+        flags = [list(map(flag_index.find, items)) for items in lists.values()]
+        length = max(map(len, flags), default=0)
+        # The flags of integer actions may include actions that were never logged.
+        positions = list(range(length) if length == len(labels) else labels)
+        are_flags = all(len(each) == length > 1 and None not in each for each in flags)
+        lists_0_and_1 = index.has_numbers() and all(list(map(str, x)) == ["0", "1"] for x in lists.values())
+        masks = np.ones((len(cells), len(labels)), bool)
+        if are_flags and not lists_0_and_1 and all(type(x) is int and 0 <= x < length for x in positions):
+            masks[list(lists)] = np.array(flags)[:, positions]
+        else:
+            for row, items in lists.items():
+                masks[row] = False
+                masks[row, [x for x in map(index.find, items) if x is not None]] = True
+        problem = f"which allows none of the actions {labels!r:.200}"
+        self.reject_rows(column, ~masks.any(1)[column.values], problem)
+        return masks[column.values]
 
     def parse_components(
         self, columns: Sequence[Column], labels: Sequence[Any] = (), has_markers: bool = True

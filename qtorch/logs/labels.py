@@ -231,15 +231,13 @@ def _is_continuous(column: Column, prefer_finite: bool) -> bool:
 
 def infer_actions(columns: Sequence[Column]) -> tuple[LabelledActions, np.ndarray]:
     """Return the space, and each row's action index, [N]."""
-    for column in columns:
-        if _is_continuous(column, prefer_finite=True):
-            raise UsageError(
-                f"Q-learning needs discrete actions, but {column.name} has "
-                f"{len(factorize(column.values)[0]):,} distinct values; round them to a few levels"
-            )
+    advice = "round them to a few levels"
+    for name, values, _ in (x for x in columns if _is_continuous(x, prefer_finite=True)):
+        problem = f"{name} has {len(factorize(values)[0]):,} distinct values"
+        raise UsageError(f"Q-learning needs discrete actions, but {problem}; {advice}")
     indices, codes, labels = _index_distinct_rows(columns)
     rows = _decode_rows(codes, labels)
-    require_at_most("the number of discrete actions", len(rows), limits.ACTIONS, "round them to a few levels")
+    require_at_most("the number of discrete actions", len(rows), limits.ACTIONS, advice)
     return LabelledActions([0], [len(rows)], [], labels=[list(x) if x[1:] else x[0] for x in rows]), indices
 
 

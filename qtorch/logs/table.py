@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from qtorch.config.parsing import is_object_name
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, report_file_errors
 from qtorch.logs.column_roles import normalize_column_name
 
 MAX_EXACT_INTEGER = 2**53  # in float64
@@ -136,22 +136,12 @@ def open_table(data: Any, expected_names: Collection[str]) -> Table:
         raise UsageError(f"the log {name} was in memory and is not stored; give --data, or data= in Python")
     if not path.is_file():
         raise UsageError(f"there is no file {name} for --data")
-    with _report_read_errors(name):
+    with report_file_errors(name):
         with path.open("rb") as stream:
             signature = stream.read(4)
         if signature in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise UsageError(f"{name} is a workbook or an archive; save the log as CSV (UTF-8) or Parquet")
         return FileTable(name, path) if signature == b"PAR1" else CsvTable(name, path, expected_names)
-
-
-@contextmanager
-def _report_read_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError:
-        raise UsageError(f"{name} is not UTF-8 text; save it as CSV (UTF-8) or Parquet") from None
-    except (OSError, EOFError, csv.Error) as error:
-        raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 class FileTable(Table):
@@ -175,7 +165,7 @@ class FileTable(Table):
             remedy = "install it, or pip install duckdb"
             raise UsageError(f"reading {self.name} needs the `data` extra; {remedy}") from None
         config: Any = {"autoinstall_known_extensions": False, "temp_directory": ""}
-        with _report_read_errors(self.name), TemporaryDirectory() as directory:
+        with report_file_errors(self.name), TemporaryDirectory() as directory:
             query, path = self._create_query(Path(directory, "log.csv"))
             literal = "'" + glob.escape(str(path.resolve())).replace("'", "''") + "', hive_partitioning = 0"
             try:
@@ -274,7 +264,7 @@ class CsvTable(FileTable):
 
     def locate_row(self, row: int) -> str:
         """Blank rows have no index, and a quoted cell may span several lines."""
-        with _report_read_errors(self.name), self._open() as stream:
+        with report_file_errors(self.name), self._open() as stream:
             reader = csv.reader(islice(stream, self._header_index + 1, None), delimiter=self.delimiter)
             next(islice((x for x in reader if "".join(x).strip(_BLANK_CHARACTERS)), row, None), None)
             return f"{self.name}, line {self._header_index + 1 + reader.line_num}"

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qtorch.config.schema import Settings
 from qtorch.config.toml_file import format_toml, parse_toml, read_config
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, report_file_errors
 from qtorch.logs.labels import restore_spaces
 from qtorch.storage import run_directory as files
 from qtorch.storage.migrations import convert_checkpoint
@@ -56,13 +56,10 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with path.open("rb") as file:
-                is_safetensors = file.read(9)[8:] in (b"{", b"")
-            if not is_safetensors:
-                raise UsageError(f"{path} is not a qtorch checkpoint: it is not a safetensors file")
-            self._file = safe_open(path, "pt")
-        except OSError as error:
-            raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+            with report_file_errors(path), path.open("rb") as file:
+                if file.read(9)[8:] not in (b"{", b""):
+                    raise UsageError(f"{path} is not a qtorch checkpoint: it is not a safetensors file")
+                self._file = safe_open(path, "pt")
         except SafetensorError:
             raise UsageError(f"{path} is truncated or corrupt; copy it again from its source") from None
         header = self._file.metadata() or {}

@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, report_file_errors
 
 CONFIG, RESULT, CHECKPOINT, MDP = "config.toml", "result.json", "checkpoint.safetensors", "mdp.safetensors"
 SWEEP, LOCK = "sweep.json", ".lock"
@@ -29,12 +29,8 @@ def sanitize_file_name(text: str) -> str:
     return re.sub(r"[^\w.=,+-]+", "_", text).strip("_.")[:80] or "run"
 
 
-@contextmanager
-def report_write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+def report_write_errors(path: Path) -> AbstractContextManager[None]:
+    return report_file_errors(path, "write")
 
 
 def create_subdirectory(directory: Path, name: str) -> Path:

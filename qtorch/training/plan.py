@@ -17,9 +17,9 @@ import torch
 from qtorch.agents.definition import AgentDefinition, AgentFactory
 from qtorch.agents.registry import AGENTS, applies_to_agent, get_agent_definition
 from qtorch.config import limits
-from qtorch.config.defaults import get_environment_metadata
 from qtorch.config.parsing import is_serializable
 from qtorch.config.schema import EPISODE_CAP, Overrides, Settings, find_unmet_requirements, format_flag
+from qtorch.config.toml_file import get_environment_metadata
 from qtorch.envs.gymnasium_env import index_seen_states
 from qtorch.envs.loading import load_env
 from qtorch.envs.memory_env import add_memory

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from qtorch.agents.definition import AgentDefinition
+from qtorch.agents.definition import AgentDefinition, estimate_steps
 from qtorch.agents.dqn.agent import DqnAgent
 from qtorch.agents.dqn.layers import choose_channels
 from qtorch.agents.dqn.networks import build_q_function
 from qtorch.agents.dqn.replay import count_observation_bytes
 from qtorch.config import limits
-from qtorch.config.defaults import estimate_steps
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, format_flag
 from qtorch.errors import UsageError, require_at_most
 from qtorch.spaces.images import detect_images

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from qtorch.agents.definition import AgentDefinition
+from qtorch.agents.definition import AgentDefinition, estimate_steps, fit_env_count
 from qtorch.agents.observed_bounds import fit_bounds, sample_observations
 from qtorch.agents.tabular.dyna import MAX_LOG_CAPACITY
 from qtorch.agents.tabular.model_based import ModelAgent
 from qtorch.agents.tabular.q_table import build_tabular_q_function, choose_max_states, count_states
 from qtorch.agents.tabular.rules import get_rule
 from qtorch.agents.tabular.table_agent import TableAgent
-from qtorch.config.defaults import estimate_steps, fit_env_count
 from qtorch.config.schema import EPISODE_CAP, EPSILON_SETTINGS, Overrides, Settings
 from qtorch.errors import UsageError
 from qtorch.types import EnvRequest, EnvSpec
