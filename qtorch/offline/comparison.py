@@ -116,7 +116,8 @@ class CrossFit:
         }
         features, size = self._create_features(rows, learners)
         tensors = {name: torch.from_numpy(array).double() for name, array in arrays.items()}
-        logged = EvaluationRows(*features.chunk(2), size, torch.from_numpy(part.steps), **tensors)
+        steps, count = torch.from_numpy(part.steps), len(rows)
+        logged = EvaluationRows(features[:count], features[count:], size, steps, **tensors)
         behavior = evaluate_policy(logged, torch.ones(len(rows), dtype=torch.bool), objective.horizon)
         if dataset.propensity is not None:
             logged = logged._replace(propensities=torch.from_numpy(dataset.propensity[rows]))
@@ -148,7 +149,7 @@ class CrossFit:
         selections = [np.argmax([score.compute_lower_bound() for score in scores]) for scores in parts]
         held_out = _concatenate_scores([scores[selections[part - 2]] for part, scores in enumerate(parts)])
         lower_bounds = [_concatenate_scores(each).compute_lower_bound() for each in zip(*parts, strict=True)]
-        best = candidates[np.argmax(lower_bounds)]
+        best = candidates[int(np.argmax(lower_bounds))]
         return best, self._summarize(held_out, *self._score_learners(sample, fits[2], [best]))
 
     def _summarize(self, held_out: _Score, in_sample: _Score) -> Comparison:

@@ -48,11 +48,11 @@ def get_log_defaults(overrides: Overrides, dataset: Dataset, agent_defaults: Ove
             return values | {"steps": 5000, "alpha": 0.0015, "batch_size": max(values["batch_size"], 256)}
         # More updates than the values and the rows need would only fit the rewards' noise.
         horizon = min(horizon, len(dataset.action) / max(1, dataset.terminated.sum()))
-        step_count = 100 * round(min(8 + 0.12 * horizon + len(dataset.action) / 10_000, 100))
+        update_count = 100 * round(min(8 + 0.12 * horizon + len(dataset.action) / 10_000, 100))
         values |= (
             {"hidden": (64, 64), "alpha": 0.003, "batch_size": 128} if is_perceptron else {"alpha": 0.001}
         )
-        return values | {"steps": step_count, "pessimism": None}
+        return values | {"steps": update_count, "pessimism": None}
     if not space.finite:
         bin_count = len(dataset.action) / _ROWS_PER_BINNED_PAIR / dataset.actions.size
         values["bins"] = (min(40, max(2, round(bin_count ** (1 / space.levels.count(0))))),)

@@ -93,11 +93,10 @@ def select_transitions(
     rows, sizes = torch.cat(sets), torch.tensor(list(map(len, sets)))
     starts, sizes = (x.repeat_interleave(learner_count)[:, None] for x in (sizes.cumsum(0) - sizes, sizes))
     arrays = dataset.observation, dataset.action.astype(np.int64), dataset.reward.astype(np.float32)
-    return Transitions(
-        *map(torch.from_numpy, (*arrays, dataset.next_observation, dataset.terminated)),
-        next_mask=None if (allowed := dataset.next_allowed_actions) is None else torch.from_numpy(allowed),
-        next_mask_index=indices,
-        sample_rows=lambda uniform: rows[starts + (uniform * sizes).long()],
+    tensors = map(torch.from_numpy, (*arrays, dataset.next_observation, dataset.terminated))
+    mask = None if (allowed := dataset.next_allowed_actions) is None else torch.from_numpy(allowed)
+    return Transitions._make(
+        [*tensors, mask, indices, lambda uniform: rows[starts + (uniform * sizes).long()]]
     )
 
 
@@ -112,10 +111,8 @@ def list_model_transitions(model: PessimisticModel, gamma: float) -> Transitions
     weights = counts.outcome_counts / counts.table.ravel()[pairs] * model.masks.ravel()[pairs]
     totals = torch.from_numpy(weights.cumsum())
     arrays = *np.divmod(pairs, action_count), rewards.astype(np.float32), next_states, terminated
-    return Transitions(
-        *map(torch.from_numpy, (*arrays, model.masks, next_states)),
-        sample_rows=lambda uniform: torch.searchsorted(totals, uniform * totals[-1]),
-    )
+    tensors = map(torch.from_numpy, (*arrays, model.masks, next_states))
+    return Transitions._make([*tensors, lambda uniform: torch.searchsorted(totals, uniform * totals[-1])])
 
 
 def fit_table(factory: AgentFactory, model: PessimisticModel, loop: UpdateLoop) -> Tensor:
