@@ -63,7 +63,7 @@ class _LogReader(CellParser):
         if is_empty.all():
             raise UsageError(f"{table.name} has no rows")
         super().__init__(table, np.flatnonzero(~is_empty).astype(np.int32))
-        self.counts = {"read": len(is_empty), "used": 0, "empty": is_empty.sum()}
+        self.counts: dict[str, Any] = {"read": len(is_empty), "used": 0, "empty": is_empty.sum()}
 
     def _find_empty_rows(self, role: str) -> np.ndarray:
         return np.all([column.find_empty_cells() for column in self.columns[role]], 0)[self.rows]
