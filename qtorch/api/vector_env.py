@@ -7,10 +7,22 @@ from torch import Tensor
 
 from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.loading import load_env
+from qtorch.envs.memory_env import add_memory
 from qtorch.envs.tensor_env import bind_step
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.selection import require_device
 from qtorch.types import EnvRequest, Transition
+
+_SETTINGS = {
+    "env",
+    "env_args",
+    "wrappers",
+    "observation_keys",
+    "reset_options",
+    "max_episode_steps",
+    "memory",
+}
+_SETTINGS |= {"num_envs", "seeds", "seed", "device", "workers"}
 
 
 class BatchedEnv:
@@ -18,13 +30,11 @@ class BatchedEnv:
 
     def __init__(self, overrides: dict[str, Any]) -> None:
         env_spec, settings = load_env(overrides), Settings(**overrides)
+        env_spec = add_memory(env_spec) if settings.memory else env_spec
         self.observation_space, self.action_count = env_spec.observations, env_spec.actions.size
-        shape, time_limit = (
-            (settings.seeds, settings.num_envs),
-            settings.max_episode_steps or env_spec.time_limit,
-        )
+        time_limit, device = settings.max_episode_steps or env_spec.time_limit, torch.device(settings.device)
         request = EnvRequest(
-            *shape, time_limit, settings.seed, torch.device(settings.device), settings.workers
+            settings.seeds, settings.num_envs, time_limit, settings.seed, device, settings.workers
         )
         self._env = env_spec.build(request)
         self._step = bind_step(self._env)
@@ -54,5 +64,9 @@ class BatchedEnv:
 def make_vector_env(env: Any, num_envs: int = 1, learners: int = 1, **settings: Any) -> BatchedEnv:
     """`settings` are those of `train` that describe an environment, and `seed`, `device` and `workers`."""
     overrides = parse_settings({"env": env, "num_envs": num_envs, "seeds": learners} | settings)
+    for name in sorted(overrides.keys() - _SETTINGS):
+        raise UsageError(
+            f"{name} does not describe an environment; choose from {', '.join(sorted(_SETTINGS))}"
+        )
     require_device(overrides.get("device", Settings.device))
     return BatchedEnv(overrides)

@@ -304,6 +304,7 @@ _SUPERSEDED = {
     "episodes": ["steps", "n_step_end"],
     "n_step": ["n_step_end"],
     "network": ["hidden", "channels", "kernel_sizes", "quantiles", "architecture"],
+    "loss": ["quantiles"],
     "alpha": ["alpha_end"],
     "epsilon_decay": ["epsilon_fraction"],
     "epsilon_fraction": ["epsilon_decay"],

@@ -224,6 +224,7 @@ def _format_better_command(run: Evidence) -> str:
     """Return a default run on the same problem: with an agent that uses data better, or a larger budget."""
     values = serialize_settings(run.settings)
     values = {name: x for name, x in values.items() if FIELDS[name].section == "problem" or FIELDS[name].code}
+    values |= {"memory": True} if run.settings.memory else {}
     if run.uses("planning_steps"):  # a table
         values["agent"] = "model" if run.env_spec.observations.finite else "mlp"
     else:

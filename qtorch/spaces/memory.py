@@ -28,7 +28,8 @@ class Memory:
         self._image = next((each for each in detect_images(space) if len(each.columns) == len(levels)), None)
         self._digits = torch.tensor(space.list_digits(), device=device) if space.finite else None
         if self._image is not None:
-            shape = [*self._image[:2], self._image.channels * _WINDOW_SIZE]
+            # The longer side comes first, or the stack could be mistaken for one with its channels first.
+            shape = [*sorted(self._image[:2], reverse=True), self._image.channels * _WINDOW_SIZE]
             low, high = ([bound] * math.prod(shape) for bound in (min(0, *space.low), max(space.high)))
             flags = [all(space.discrete)] * len(low)
             self.observations = Observations([[]], low, high, flags, shape, space.dtype, current=space)
@@ -56,7 +57,9 @@ class Memory:
         summary = torch.where(is_first, 0, summary)
         if self._image is not None:
             older_frames = summary.unflatten(-1, self.observations.shape)[..., self._image.channels :]
-            return torch.cat([older_frames, self._image.unflatten(observation).float()], -1).flatten(-3)
+            frame = self._image.unflatten(observation).float()
+            frame = frame.transpose(-3, -2) if self._image.height < self._image.width else frame
+            return torch.cat([older_frames, frame], -1).flatten(-3)
         values = observation.index_select(-1, self._columns).float()
         features = values.where(self._is_continuous[: len(self._columns)], (values == self._values).float())
         actions = action.unsqueeze(-1) == torch.arange(self._action_count, device=action.device)

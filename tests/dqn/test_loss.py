@@ -103,3 +103,26 @@ def test_a_loss_from_a_file_trains_in_the_rewards_unit_and_is_not_needed_to_load
 def test_an_unusable_loss_is_refused_with_the_cause(function, message):
     with pytest.raises(qtorch.UsageError, match=message):
         train(env=LOTTERY, loss=function, steps=200, **QUICK)
+
+
+def test_a_loss_with_random_numbers_is_seeded_and_keeps_the_callers_generator():
+    def compute_loss(batch, online, target):
+        return torch.rand_like(batch.reward) * loss.compute_double_dqn_loss(batch, online, target)
+
+    state = torch.get_rng_state()
+    first, second = (train(env=LOTTERY, loss=compute_loss, steps=200, **QUICK) for _ in range(2))
+    assert first.policy().q_values(0).equal(second.policy().q_values(0)) and torch.get_rng_state().equal(
+        state
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quantiles": 4}, "learns only the mean"),
+        ({"loss": "quantile", "network": lambda shape, count: torch.nn.Linear(1, count)}, "several outputs"),
+    ],
+)
+def test_quantiles_need_a_loss_and_a_head_that_learn_them(settings, message):
+    with pytest.raises(qtorch.UsageError, match=message):
+        train(env=LOTTERY, steps=200, **QUICK | settings)

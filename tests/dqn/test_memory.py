@@ -13,6 +13,7 @@ from onnx.reference import ReferenceEvaluator
 
 import qtorch
 from qtorch.spaces import Observations
+from qtorch.spaces.images import detect_images
 from qtorch.spaces.memory import Memory
 
 QUICK = {"agent": "mlp", "memory": True, "evals": 1, "num_envs": 8}
@@ -94,3 +95,15 @@ def test_resume_is_exact_with_memory_and_count_exploration():
 def test_a_table_is_referred_to_the_network():
     with pytest.raises(qtorch.UsageError, match="--agent mlp"):
         train(memory=True)
+
+
+@pytest.mark.parametrize(("shape", "expected"), [((6, 8, 3), (8, 6, 12)), ((4, 10, 12), (12, 10, 16))])
+def test_a_stack_of_wide_frames_keeps_its_channels(shape, expected):
+    memory = Memory(Observations.of(spaces.Box(0, 255, shape, np.uint8)), 2)
+    assert detect_images(memory.observations)[0][:4] == (*expected, False)
+
+
+def test_make_vector_env_takes_memory_and_refuses_an_agents_setting():
+    assert qtorch.make_vector_env("CartPole-v1", 3, memory=True).observation.shape == (1, 3, 8 * 6)
+    with pytest.raises(qtorch.UsageError, match="alpha does not describe"):
+        qtorch.make_vector_env("CartPole-v1", alpha=0.1)

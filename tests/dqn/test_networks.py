@@ -110,3 +110,10 @@ def test_optimizer_follows_its_published_rule_for_each_learner(name):
             row.data -= rates[learner] * total / (mean_square[learner] - mean[learner] ** 2 + 0.01).sqrt()
         optimizer.step()
     torch.testing.assert_close(parameters, torch.stack(expected).detach(), atol=1e-4, rtol=1e-4)
+
+
+def test_network_refuses_invalid_arguments_and_input():
+    with pytest.raises(qtorch.UsageError, match="hidden"):
+        qtorch.QNetwork(spaces.Box(0, 1, (4,)), 2, hidden=())
+    with pytest.raises(qtorch.UsageError, match=r"not \[1, 5, 1\]"):
+        qtorch.QNetwork(spaces.Box(0, 1, (4,)), 2, hidden=8)(torch.zeros(1, 5, 1))

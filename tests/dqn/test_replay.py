@@ -158,3 +158,10 @@ def test_prioritized_sampling_is_proportional_for_each_learner_with_importance_w
 def test_an_empty_replay_refuses_to_sample():
     with pytest.raises(qtorch.UsageError, match="empty"):
         qtorch.ReplayBuffer(spaces.Discrete(2), 2, 10).sample(1)
+
+
+def test_invalid_sizes_and_shapes_are_refused():
+    with pytest.raises(qtorch.UsageError, match="n-step"):
+        qtorch.ReplayBuffer(spaces.Discrete(2), 2, 10, n_step=-1)
+    with pytest.raises(qtorch.UsageError, match=r"shape \[1, 1\].*give \[1, 4\]"):
+        qtorch.ReplayBuffer(spaces.Discrete(2), 2, 1e4, num_envs=4).add(make_transition(0, 0, 0, 0))

@@ -132,6 +132,8 @@ def _validate(settings: Settings, env_spec: EnvSpec) -> None:
     require_at_most("the numbers in one update", value_count, limits.NETWORK_ACTIVATIONS, advice)
     if settings.exploration == "boltzmann":
         raise UsageError("--exploration boltzmann is for --agent table or model; use count or epsilon-greedy")
+    if settings.quantiles and settings.loss in ("squared", "huber"):
+        raise UsageError(f"--loss {settings.loss} learns only the mean; for --quantiles, use quantile")
     if settings.kernel_sizes and len(settings.kernel_sizes) != len(settings.channels or ()):
         raise UsageError("--kernel-sizes needs one size for each entry of --channels")
     if max_steps <= settings.warmup:

@@ -1,7 +1,7 @@
 """The DQN's update: a loss, its gradient and an optimizer step, on batches from any source."""
 
 import math
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -156,10 +156,7 @@ class DqnLearner:
         if isinstance(body, Mlp):
             return self.online.compute_values(observation, is_trained=True)
         previous_buffers = {name: buffer.clone() for name, buffer in self._buffers.items()}
-        with ExitStack() as stack:
-            if body.is_random:
-                seed = derive_seed(self._setup.settings.seed, 9, self.update_count)
-                stack.enter_context(seed_global_generators(seed, self._setup.device))
+        with self._seed_user_code(9) if body.is_random else nullcontext():
             body.train()
             values = self.online.compute_values(observation)
             body.eval()
@@ -172,7 +169,7 @@ class DqnLearner:
         if self._loss is not self._setup.loss:
             return self._loss(batch, online, self.target)
         name, shape = f"--loss {self._setup.settings.loss}", batch.reward.shape
-        with report_user_errors(name, "when called with (batch, online, target)"):
+        with self._seed_user_code(10), report_user_errors(name, "when called with (batch, online, target)"):
             losses = self._loss(batch, online, self.target)
         if not isinstance(losses, Tensor) or losses.shape != shape:
             actual = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
@@ -180,6 +177,10 @@ class DqnLearner:
         if not losses.requires_grad:
             raise UsageError(f"{name} has no gradient; call online(batch.observation) outside no_grad()")
         return losses
+
+    def _seed_user_code(self, stream: int) -> AbstractContextManager[None]:
+        seed = derive_seed(self._setup.settings.seed, stream, self.update_count)
+        return seed_global_generators(seed, self._setup.device)
 
     def _update_target(self) -> None:
         self.update_count += 1

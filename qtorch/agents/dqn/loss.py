@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from qtorch.config.schema import Settings
+from qtorch.errors import UsageError
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.rows import get_action_value
 from qtorch.kernels.targets import best_value
@@ -70,7 +71,8 @@ def compute_quantile_loss(
         next_returns = _select_quantiles(next_quantiles, select_greedy_action(next_q, batch.next_mask))
         returns = batch.reward.unsqueeze(-1) + batch.discount.unsqueeze(-1) * next_returns
     quantiles = _select_quantiles(online.quantiles(batch.observation), batch.action)
-    count = quantiles.shape[-1]
+    if (count := quantiles.shape[-1]) == 1:
+        raise UsageError("--loss quantile needs several outputs for each action, [B, A, K]")
     levels = (torch.arange(count, device=quantiles.device) + 0.5) / count
     errors = returns.unsqueeze(-2) - quantiles.unsqueeze(-1)  # [L, B, quantile, return]
     weights = levels.unsqueeze(-1) - (errors < 0).float()

@@ -10,6 +10,7 @@ from qtorch.agents.dqn.fused_mlp import MAX_FUSED_BATCH_SIZE, FusedMlp
 from qtorch.agents.dqn.layers import ConvolutionalBranch, Mlp
 from qtorch.agents.dqn.preprocessing import Preprocessor
 from qtorch.agents.dqn.user_module import UserModules
+from qtorch.config.schema import parse_settings
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.random import derive_seed, seed_global_generators
@@ -41,6 +42,14 @@ class QNetwork(nn.Module):
         network: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
+        options: Any = {
+            "hidden": hidden,
+            "channels": channels,
+            "architecture": architecture,
+            "seeds": learners,
+        }
+        options = parse_settings(options | {"quantiles": quantiles})
+        hidden, channels, architecture = map(options.get, ("hidden", "channels", "architecture"))
         observations, is_plain = Observations.of(observation_space), architecture == "plain"
         images = detect_images(observations) if channels or network else []
         if channels and not images:

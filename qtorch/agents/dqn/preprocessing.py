@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qtorch.errors import UsageError
 from qtorch.kernels.primitives import Value, clip, get_accumulator_dtype
 from qtorch.spaces import Observations
 from qtorch.spaces.images import ImageLayout
@@ -59,6 +60,7 @@ class Preprocessor(nn.Module):
         dense, one_hot = np.flatnonzero(~is_one_hot), np.flatnonzero(is_one_hot)
         *starts, self.width = accumulate(levels[one_hot].tolist(), initial=len(dense))
         self.column_count, self.is_finite = len(levels), observations.finite
+        self._column_shape = () if self.is_finite else (len(levels),)
         self._one_hot_width = self.width - len(dense)
         self._looks_up = is_built_in and self._one_hot_width > _MAX_DENSE_LEVELS * len(one_hot)
         self._images = [image._replace(start=int(np.searchsorted(dense, image.start))) for image in images]
@@ -92,6 +94,9 @@ class Preprocessor(nn.Module):
     def forward(self, observation: Tensor) -> Inputs:
         """observation: [L, B] or [L, B, D]."""
         buffers: dict = self._buffers  # a lookup through nn.Module takes as long as a small op
+        if observation.shape[2:] != self._column_shape:
+            expected = ["L", "B", *self._column_shape]
+            raise UsageError(f"the observations must have shape {expected}, not {list(observation.shape)}")
         if self._looks_up and self.is_finite and self.column_count == 1:  # the state index is the row
             return Inputs((), buffers["mean"], observation.unsqueeze(-1) - self.width)
         dense, indices = self._decode(observation), None

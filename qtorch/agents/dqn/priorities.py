@@ -50,12 +50,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         rows = block * _BLOCK_SIZE + torch.searchsorted(cdf, cdf[..., -1:] * uniforms[1, ..., None])[..., 0]
         age = (self.step_count - 1 - rows) % self.capacity
         reader.offsets.copy_(age * self._shape[1] + rows // self.capacity)
+        batch, row_count = self._read_batch(), self._shape[1] * self.capacity
+        self._rows = rows = reader.rows % row_count  # the reader replaces a transition that it has lost
         progress = (self.step_count / self._annealing_step_count).clamp_(max=1)
         weight = self._priorities.gather(1, rows) ** -(
             _INITIAL_CORRECTION + (1 - _INITIAL_CORRECTION) * progress
         )
-        self._rows = rows
-        return self._read_batch()._replace(weight=weight / weight.mean(1, keepdim=True))
+        return batch._replace(weight=weight / weight.mean(1, keepdim=True))
 
     def update_priorities(self, normalized_errors: Tensor) -> None:
         """normalized_errors: those of the latest batch, [L, B]."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qtorch.agents.dqn.replay_kernels import Reader, Ring, Writer
 from qtorch.config import limits
-from qtorch.config.schema import Settings
+from qtorch.config.schema import Settings, parse_settings
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.backends.selection import create_backend
@@ -59,6 +59,9 @@ class ReplayBuffer:
         generator: torch.Generator | None = None,
         backend: Backend | None = None,
     ) -> None:
+        sizes = {"replay_size": size, "num_envs": num_envs, "seeds": learners, "n_step": n_step}
+        size, num_envs, learners, n_step = parse_settings(sizes).values()  # the kernels index with them
+        parse_settings({"gamma": None if isinstance(gamma, Tensor) else gamma, "n_step_end": n_step_end})
         observations, self._generator = Observations.of(observation_space), generator
         self._backend = backend or create_backend(Settings(device=str(device)))
         self._shape = shape = (learners, num_envs)
@@ -131,6 +134,11 @@ class ReplayBuffer:
     def add(self, step: Transition, explored: Tensor | None = None) -> None:
         """Add one transition of each environment. No return extends over an action in `explored`, [L, N]."""
         incoming = self._incoming
+        if step.observation.shape != incoming.observation.shape:
+            raise UsageError(
+                f"the observations have shape {list(step.observation.shape)}, but this ReplayBuffer's "
+                f"learners, num_envs and observation_space give {list(incoming.observation.shape)}"
+            )
         for buffer, values in zip(incoming[:6], step[:6], strict=True):
             buffer.copy_(values)
         if step.next_mask is not None:
