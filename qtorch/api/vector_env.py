@@ -9,20 +9,12 @@ from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.loading import load_env
 from qtorch.envs.memory_env import add_memory
 from qtorch.envs.tensor_env import bind_step
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, suggest_name
 from qtorch.kernels.backends.selection import require_device
 from qtorch.types import EnvRequest, Transition
 
-_SETTINGS = {
-    "env",
-    "env_args",
-    "wrappers",
-    "observation_keys",
-    "reset_options",
-    "max_episode_steps",
-    "memory",
-}
-_SETTINGS |= {"num_envs", "seeds", "seed", "device", "workers"}
+_SETTINGS = {"env", "env_args", "wrappers", "observation_keys", "reset_options", "max_episode_steps"}
+_SETTINGS |= {"memory", "num_envs", "seeds", "seed", "device", "workers"}
 
 
 class BatchedEnv:
@@ -65,8 +57,6 @@ def make_vector_env(env: Any, num_envs: int = 1, learners: int = 1, **settings: 
     """`settings` are those of `train` that describe an environment, and `seed`, `device` and `workers`."""
     overrides = parse_settings({"env": env, "num_envs": num_envs, "seeds": learners} | settings)
     for name in sorted(overrides.keys() - _SETTINGS):
-        raise UsageError(
-            f"{name} does not describe an environment; choose from {', '.join(sorted(_SETTINGS))}"
-        )
+        raise UsageError(f"{name} does not describe an environment; {suggest_name(name, _SETTINGS)}")
     require_device(overrides.get("device", Settings.device))
     return BatchedEnv(overrides)

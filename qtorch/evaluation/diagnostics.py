@@ -235,7 +235,7 @@ def _format_better_command(run: Evidence) -> str:
         if isinstance(value, tuple):
             items = list(value) if FIELDS[name].repeatable_flag else [",".join(value)]
         for item in items if value != getattr(Settings, name) else ():
-            words += [format_flag(name), str(item)]
+            words += [format_flag(name)] + [str(item)] * (item is not True)
     return shlex.join(words)
 
 

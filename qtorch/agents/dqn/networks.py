@@ -42,13 +42,8 @@ class QNetwork(nn.Module):
         network: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
-        options: Any = {
-            "hidden": hidden,
-            "channels": channels,
-            "architecture": architecture,
-            "seeds": learners,
-        }
-        options = parse_settings(options | {"quantiles": quantiles})
+        options: Any = {"hidden": hidden, "channels": channels, "architecture": architecture}
+        options = parse_settings(options | {"quantiles": quantiles, "seeds": learners})
         hidden, channels, architecture = map(options.get, ("hidden", "channels", "architecture"))
         observations, is_plain = Observations.of(observation_space), architecture == "plain"
         images = detect_images(observations) if channels or network else []
