@@ -3,7 +3,7 @@
 import itertools
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,9 +31,8 @@ from qtorch.storage.run_directory import (
     sanitize_file_name,
     write_csv,
 )
-from qtorch.sweeps.axes import Axes, format_assignments, format_value, is_unused
-from qtorch.sweeps.grid import Configuration, format_error
-from qtorch.sweeps.jobs import ProgressCallback, ProgressReporter
+from qtorch.sweeps.grid import Configuration, format_assignments, format_error, format_value, is_unused
+from qtorch.sweeps.jobs import JobObserver, ProgressCallback
 from qtorch.sweeps.results import CURVE_COLUMNS, Outcome, Sweep, compute_margin_of_error
 from qtorch.training.plan import create_plan
 from qtorch.types import Point
@@ -50,22 +49,21 @@ def _format_cell(value: Any) -> str:
     return format_value(value)
 
 
-def _iterate_curve_rows(sweep: Sweep) -> Iterator[list[Any]]:
-    yield [*sweep.axis_columns, *CURVE_COLUMNS]
+def write_tables(sweep: Sweep, directory: Path) -> None:
+    rows = sweep.rows
+    write_csv(directory / "results.csv", (map(_format_cell, x) for x in [rows[0], *map(dict.values, rows)]))
+    curve_rows = [[*sweep.axis_columns, *CURVE_COLUMNS]]
     for outcome in sweep.outcomes:
         for tag, (steps, mean, deviation, counts) in outcome.curve_arrays.items():
             margin = compute_margin_of_error(deviation, counts)
             table = np.stack([steps, mean, deviation, mean - margin, mean + margin, counts], 1)
-            yield from ([*outcome.varied.values(), tag, *values] for values in table.tolist())
-
-
-def write_tables(sweep: Sweep, directory: Path) -> None:
-    for name, rows in (("results.csv", sweep.iterate_rows()), ("curves.csv", _iterate_curve_rows(sweep))):
-        write_csv(directory / name, (map(_format_cell, row) for row in rows))
+            curve_rows += ([*outcome.varied.values(), tag, *values] for values in table.tolist())
+    write_csv(directory / "curves.csv", (map(_format_cell, row) for row in curve_rows))
 
 
 def write_tensorboard_runs(sweep: Sweep, directory: Path, outcomes: Sequence[Outcome]) -> None:
     """Write a run for each valid configuration, numbered in the order of `outcomes`."""
+    ranks = {outcome: rank for rank, outcome in enumerate(sweep.outcomes, 1)}
     for number, outcome in enumerate(outcomes, 1):
         if (plan := outcome.configuration.plan) is None:
             continue
@@ -81,36 +79,28 @@ def write_tensorboard_runs(sweep: Sweep, directory: Path, outcomes: Sequence[Out
                 points_by_step[point[0]][tag] = point
         for step in sorted(points_by_step):
             event_log.add_scalars(points_by_step[step])
-        event_log.add_text("summary", max(points_by_step, default=0), sweep.format_outcomes([outcome]))
+        summary = sweep.format_outcomes([(ranks[outcome], outcome)])
+        event_log.add_text("summary", max(points_by_step, default=0), summary)
         event_log.flush()
 
 
 def write_figures(sweep: Sweep, directory: Path) -> None:
     outcomes = [outcome for outcome in sweep.outcomes if len(outcome.scores)]
-    _write_curves(outcomes, directory)
-    _write_sensitivity(outcomes, sweep.axes, directory)
+    figure, panels = create_figure(len(sweep.axes), title="Sensitivity (bands: 95% bootstrap interval)")
+    for panel, (name, values) in zip(panels, sweep.axes.items(), strict=True):
+        plot_lines(panel, _create_sensitivity_lines(outcomes, name, values), name, "final greedy return")
+        ticks = range(0, len(values), -(-len(values) // _MAX_TICKS))
+        panel.set_xticks(ticks, [escape_label(format_value(values[index])[:20]) for index in ticks])
+    save_figure(figure, directory / "sensitivity.png")
 
-
-def _create_curve_line(outcome: Outcome, tag: str) -> Line:
-    steps, mean, deviation, counts = outcome.curve_arrays.get(tag, np.empty((4, 0)))
-    return Line(steps, mean, compute_margin_of_error(deviation, counts))
-
-
-def _has_exact_curve(outcome: Outcome) -> bool:
-    """An exact curve of a few learners says less than a sampled curve of all."""
-    array = outcome.curve_arrays.get("exact/return")
-    return array is not None and array[3].min() >= min(len(outcome.scores), _MIN_EXACT_LEARNERS)
-
-
-def _write_curves(outcomes: Sequence[Outcome], directory: Path) -> None:
     selection = f"the best {_MAX_LINES} of {len(outcomes)} configurations; " * (len(outcomes) > _MAX_LINES)
     figure, panels = create_figure(2, title=f"Learning curves ({selection}bands: 95% interval of the mean)")
     outcomes = outcomes[:_MAX_LINES]
-    is_exact = all(map(_has_exact_curve, outcomes))
-    greedy, exploring = (
-        {outcome.label: _create_curve_line(outcome, tag) for outcome in outcomes}
-        for tag in ("exact/return" if is_exact else "greedy/return", "exploring/return")
-    )
+    # An exact curve of a few learners says less than a sampled curve of all.
+    exact = [(each.curve_arrays.get("exact/return"), len(each.scores)) for each in outcomes]
+    is_exact = all(x is not None and x[3].min() >= min(count, _MIN_EXACT_LEARNERS) for x, count in exact)
+    greedy = _create_curve_lines(outcomes, "exact/return" if is_exact else "greedy/return")
+    exploring = _create_curve_lines(outcomes, "exploring/return")
     plot_lines(panels[0], greedy, "environment steps", f"greedy return, {'exact' if is_exact else 'sampled'}")
     plot_lines(panels[1], exploring, "environment steps", "exploring return")
     select_step_scale(panels, greedy.values())
@@ -118,6 +108,11 @@ def _write_curves(outcomes: Sequence[Outcome], directory: Path) -> None:
     save_figure(figure, directory / "curves.png")
     figure.set_layout_engine("none")  # reuse the layout, which is most of the drawing time
     save_figure(figure, directory / "curves.pdf")
+
+
+def _create_curve_lines(outcomes: Sequence[Outcome], tag: str) -> dict[str, Line]:
+    arrays = {outcome.label: outcome.curve_arrays.get(tag, np.empty((4, 0))) for outcome in outcomes}
+    return {label: Line(*array[:2], compute_margin_of_error(*array[2:])) for label, array in arrays.items()}
 
 
 def _matches(outcome: Outcome, name: str, value: Any) -> bool:
@@ -144,16 +139,6 @@ def _create_sensitivity_lines(outcomes: Sequence[Outcome], name: str, values: li
         x, mean, low, high = np.array([(x, each.mean, *each.interval) for x, each in selected.items()]).T
         lines[format_assignments(fixed) or "mean"] = Line(x, mean, np.array([mean - low, high - mean]))
     return lines
-
-
-def _write_sensitivity(outcomes: Sequence[Outcome], axes: Axes, directory: Path) -> None:
-    figure, panels = create_figure(len(axes), title="Sensitivity (bands: 95% bootstrap interval)")
-    for panel, (name, values) in zip(panels, axes.items(), strict=True):
-        lines = _create_sensitivity_lines(outcomes, name, values)
-        plot_lines(panel, lines, name, "final greedy return")
-        ticks = range(0, len(values), -(-len(values) // _MAX_TICKS))
-        panel.set_xticks(ticks, [escape_label(format_value(values[index])[:20]) for index in ticks])
-    save_figure(figure, directory / "sensitivity.png")
 
 
 def _resolve_files(values: Overrides) -> dict[str, Any]:
@@ -191,7 +176,7 @@ def train_best_config(directory: Path, best_config: Configuration, report_progre
         shutil.rmtree(partial, ignore_errors=True)
     try:
         overrides |= _resolve_files(overrides)
-        train(out=partial, observers=[ProgressReporter(report_progress)], **overrides)
+        train(out=partial, observers=[JobObserver(report_progress, [1])], **overrides)
         for path in list(partial.glob(EVENT_FILE_PATTERN)):  # TensorBoard has this configuration already
             path.unlink()
         partial.rename(best)

@@ -1,6 +1,6 @@
 """A sweep's results: statistics over seeds, as recommended by Agarwal et al. 2021, and their ranking."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +10,7 @@ import numpy as np
 
 from qtorch.reporting.console import format_table
 from qtorch.reporting.history import CountedPoint
-from qtorch.sweeps.axes import Axes, format_value
-from qtorch.sweeps.grid import Configuration
+from qtorch.sweeps.grid import Axes, Configuration, format_value
 from qtorch.sweeps.jobs import COLUMNS, ShardResult
 from qtorch.types import Curves
 
@@ -146,32 +145,26 @@ class Sweep:
         short_names = {name: name.removeprefix("env.") for name in self.axes}
         return [name if short in reserved else short for name, short in short_names.items()]
 
-    def iterate_rows(self) -> Iterator[list[Any]]:
-        """Yield the header of results.csv, and then a row for each learner."""
-        yield [*self.axis_columns, "learner", *COLUMNS, "status"]
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """The rows of results.csv, one for each learner."""
+        header, rows = [*self.axis_columns, "learner", *COLUMNS, "status"], []
         for outcome in self.outcomes:
             for learner, (values, reason) in enumerate(zip(outcome.values, outcome.failures, strict=True)):
                 status = f"failed: {reason}" if reason else "ok"
-                yield [*outcome.varied.values(), learner, *values.tolist(), status]
-
-    @property
-    def rows(self) -> list[dict[str, Any]]:
-        header, *rows = self.iterate_rows()
-        return [dict(zip(header, row, strict=True)) for row in rows]
-
-    @cached_property
-    def _ranks(self) -> dict[Outcome, int]:
-        return {outcome: rank for rank, outcome in enumerate(self.outcomes, 1)}
+                row = [*outcome.varied.values(), learner, *values.tolist(), status]
+                rows.append(dict(zip(header, row, strict=True)))
+        return rows
 
     def __str__(self) -> str:
-        return self.format_outcomes(self.outcomes)
+        return self.format_outcomes(enumerate(self.outcomes, 1))
 
-    def format_outcomes(self, outcomes: Sequence[Outcome]) -> str:
+    def format_outcomes(self, ranked_outcomes: Iterable[tuple[int, Outcome]]) -> str:
         rows, failure_lines = [], []
-        for outcome in outcomes:
+        for rank, outcome in ranked_outcomes:
             interval = " to ".join(map(_format_number, outcome.interval)) if len(outcome.scores) > 1 else "-"
             means = map(_format_number, (outcome.mean, outcome.interquartile_mean))
-            row = [self._ranks[outcome], *map(format_value, outcome.varied.values()), len(outcome.scores)]
+            row = [rank, *map(format_value, outcome.varied.values()), len(outcome.scores)]
             rows.append([*row, *means, interval, _format_number(outcome.exploring)])
             if outcome.failed:
                 count, reason = len(outcome.failures), next(filter(None, outcome.failures))

@@ -1,8 +1,7 @@
 import pytest
 
 from qtorch import UsageError
-from qtorch.sweeps.axes import parse_axes
-from qtorch.sweeps.grid import create_configurations, partition_jobs
+from qtorch.sweeps.grid import create_configurations, parse_axes, partition_jobs
 
 
 @pytest.mark.parametrize(

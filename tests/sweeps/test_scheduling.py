@@ -2,16 +2,15 @@ import pytest
 from builders import Corridor
 
 import qtorch
-from qtorch.sweeps import dispatch
-from qtorch.sweeps.dispatch import count_workers
+from qtorch.sweeps import jobs
 from qtorch.sweeps.grid import Job
-from qtorch.sweeps.jobs import run_serialized_job, serialize_job
+from qtorch.sweeps.jobs import count_workers, run_serialized_job, serialize_job
 from qtorch.training.plan import create_plan
 
 
 @pytest.fixture(autouse=True)
 def use_eight_cores(monkeypatch):
-    monkeypatch.setattr(dispatch, "count_threads", lambda settings: settings.threads or 8)
+    monkeypatch.setattr(jobs, "count_threads", lambda settings: settings.threads or 8)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +41,8 @@ def test_concurrent_jobs_share_the_cores(threads, expected, monkeypatch):
 
     monkeypatch.setattr("qtorch.sweeps.jobs.Trainer", report_threads)
     plan = create_plan({"threads": threads} if threads else {})
-    assert run_serialized_job(serialize_job(Job(plan, {0: plan.settings})))[0].failures == [str(expected)]
+    payload = serialize_job(Job(plan, {0: plan.settings}))
+    assert run_serialized_job(None, payload)[0].failures == [str(expected)]
 
 
 @pytest.mark.usefixtures("skip_figures")

@@ -10,7 +10,7 @@ from builders import ConstantAgent, Corridor, read_events
 
 import qtorch
 from qtorch.cli.main import main
-from qtorch.sweeps import dispatch
+from qtorch.sweeps import jobs
 from qtorch.sweeps.grid import Configuration
 from qtorch.sweeps.jobs import ShardResult
 from qtorch.sweeps.results import Outcome
@@ -82,8 +82,8 @@ def test_interrupted_sweep_resumes_with_only_unfinished_jobs(monkeypatch):
             progress=lambda fraction: fraction > 0.6 and signal.raise_signal(signal.SIGINT),
             **request,
         )
-    rerun_jobs, run_job = [], dispatch.run_job
-    monkeypatch.setattr(dispatch, "run_job", lambda job, *rest: rerun_jobs.append(job) or run_job(job, *rest))
+    rerun_jobs, run_job = [], jobs.run_job
+    monkeypatch.setattr(jobs, "run_job", lambda job, *rest: rerun_jobs.append(job) or run_job(job, *rest))
     assert qtorch.sweep(resume="s", jobs=1).rows == expected.rows and len(rerun_jobs) == 1
     with pytest.raises(qtorch.UsageError, match="other settings"):
         qtorch.sweep(out="s", **request | {"seeds": 4})
