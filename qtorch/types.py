@@ -250,6 +250,7 @@ class VectorEnv(Protocol):
 
     def get_wrapper_state(self) -> StateDict:
         """Return the state that encoding depends on, each [L, ...], or [1, ...] if all learners share it."""
+        return {}
 
     def get_known_masks(self) -> Tensor | None:
         """Return the actions that each observation is known to allow, [S, A]."""

@@ -14,7 +14,7 @@ from PIL.Image import Image
 from qtorch.api.loading import load, load_agent_factory, load_weights
 from qtorch.api.stored_settings import load_stored_env
 from qtorch.config.schema import Settings, parse_settings
-from qtorch.envs.host_env import isolate_global_generators
+from qtorch.envs.gymnasium_env import isolate_global_generators
 from qtorch.envs.loading import create_renderable_env
 from qtorch.errors import UsageError
 from qtorch.inference.policy import Policy

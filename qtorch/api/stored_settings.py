@@ -24,9 +24,8 @@ from qtorch.config.schema import (
 from qtorch.config.toml_file import read_config
 from qtorch.envs.fingerprint import is_same_fingerprint
 from qtorch.envs.gymnasium_env import index_seen_states
-from qtorch.envs.loading import load_env
-from qtorch.envs.memory_env import add_memory
-from qtorch.envs.sources import is_map_file, refers_to_code
+from qtorch.envs.loading import is_map_file, load_env, refers_to_code
+from qtorch.envs.memory import add_memory
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.selection import require_device
 from qtorch.mdp.finite_mdp import FiniteMDP

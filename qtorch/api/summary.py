@@ -5,7 +5,7 @@ __lazy_modules__ = ["qtorch.training.log_trainer"]
 from collections.abc import Sequence
 from typing import Any
 
-from qtorch.envs.seen_states import STATE_KEY
+from qtorch.envs.wrappers import STATE_KEY
 from qtorch.evaluation.baselines import FinalEvaluation, evaluate_baselines
 from qtorch.evaluation.diagnostics import Evidence, diagnose
 from qtorch.evaluation.scoring import describe_optimum, describe_scores

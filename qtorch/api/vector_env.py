@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.loading import load_env
-from qtorch.envs.memory_env import add_memory
+from qtorch.envs.memory import add_memory
 from qtorch.envs.tensor_env import bind_step
 from qtorch.errors import UsageError, suggest_name
 from qtorch.kernels.backends.selection import require_device

@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from qtorch.envs.encoded_env import EnvConstructor
-from qtorch.envs.host_env import HostEnv
+from qtorch.envs.gymnasium_env import HostEnv
 from qtorch.errors import UsageError
 from qtorch.kernels.random import derive_seed
 from qtorch.types import EnvRequest, StateDict, StepBuffers
@@ -33,12 +33,14 @@ class BatchedEnv(HostEnv):
         self.buffers = self.buffers._replace(episode_end=self.buffers.done.clone())
         self._time_limit = request.time_limit
         self._instances: list[_Instance] = []
-        with self._close_on_error(), self._random_stream.use(derive_seed(request.seed, 1)):
+        with self._resources as resources, self._random_stream.use(derive_seed(request.seed, 1)):
+            resources.callback(self._instances.clear)
             for learner in range(request.learner_count):
                 env = constructor.factory(num_envs=request.env_count)
-                self._resources.callback(env.close)
+                resources.callback(env.close)
                 self._instances.append(_Instance(env, constructor, self.buffers, learner))
             self.reset(request.seed)
+            self._resources = resources.pop_all()
 
     def reset(self, seed: int, wrapper_state: StateDict | None = None) -> None:
         with self._random_stream.use(derive_seed(seed, 0, 0, 2)):
@@ -60,13 +62,6 @@ class BatchedEnv(HostEnv):
         if self._seen_masks is not None and buffers.masks is not None:
             masks = buffers.masks[: buffers.action.numel()]
             self._seen_masks.index_put_((buffers.observation.view(-1),), masks, accumulate=True)
-
-    def get_wrapper_state(self) -> StateDict:
-        return {}
-
-    def close(self) -> None:
-        self._instances = []
-        super().close()
 
 
 def _select_array_module(device: torch.device) -> Any:

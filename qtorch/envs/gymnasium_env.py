@@ -1,33 +1,135 @@
-"""The Gymnasium backend: any environment, stepped in Python, writing straight into the step buffers."""
+"""The Gymnasium backend: any environment, stepped in Python, writing straight into the step buffers.
 
-from collections.abc import Callable
+Some environments use the global generators instead of `self.np_random`, so those are seeded and restored.
+"""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import batched
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import gymnasium
 import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.envs.encoded_env import EncodedEnv, EnvConstructor, WorkerEnv, call_env
-from qtorch.envs.host_env import GLOBAL_RANDOM_LOCK, GlobalRandomStream, HostEnv
-from qtorch.envs.seen_states import STATE_KEY, SeenStates
+from qtorch.config import limits
+from qtorch.envs.encoded_env import EncodedEnv, EnvConstructor, WorkerEnv, call_env, seed_global_generators
 from qtorch.envs.user_code import serialize
-from qtorch.envs.wrappers import merge_statistics
+from qtorch.envs.wrappers import STATE_KEY, SeenStates, merge_statistics
 from qtorch.errors import UsageError
 from qtorch.kernels.random import derive_seed
-from qtorch.types import EnvRequest, EnvSpec, StateDict, StepBuffers, select_prefix
+from qtorch.types import (
+    EnvRequest,
+    EnvSpec,
+    StateDict,
+    StepBuffers,
+    VectorEnv,
+    copy_state,
+    create_step_buffers,
+    select_prefix,
+)
+
+# A thread holds this from installing its stream until it has finished calling the environment.
+_GLOBAL_RANDOM_LOCK = threading.RLock()
+
+
+class GlobalRandomStream:
+    """One vector environment's state of the global generators.
+
+    Swapping the state costs more than a typical step, so a stream stays installed until another is.
+    The caller's stream is installed again when the last other one closes.
+    """
+
+    installed: ClassVar["GlobalRandomStream"]
+    _open_streams: ClassVar[list["GlobalRandomStream"]] = []
+    _state: Any = None
+
+    def install(self, seed: int | None = None) -> None:
+        """The caller holds _GLOBAL_RANDOM_LOCK. The first call needs `seed`."""
+        generator = torch.default_generator
+        GlobalRandomStream.installed._state = random.getstate(), np.random.get_state(), generator.get_state()
+        GlobalRandomStream.installed = self
+        if self not in self._open_streams:
+            self._open_streams.append(self)
+        if seed is not None:
+            seed_global_generators(seed)
+        else:
+            random.setstate(self._state[0])
+            np.random.set_state(self._state[1])
+            generator.set_state(self._state[2])
+
+    @contextmanager
+    def use(self, seed: int | None = None) -> Iterator[None]:
+        with _GLOBAL_RANDOM_LOCK:
+            if seed is not None or GlobalRandomStream.installed is not self:
+                self.install(seed)
+            yield
+
+    def close(self) -> None:
+        with _GLOBAL_RANDOM_LOCK:
+            self._open_streams[:] = [stream for stream in self._open_streams if stream is not self]
+            if GlobalRandomStream.installed is self:
+                (self._open_streams or [_CALLER_STREAM])[-1].install()
+
+
+GlobalRandomStream.installed = _CALLER_STREAM = GlobalRandomStream()
+
+
+@contextmanager
+def isolate_global_generators(seed: int) -> Iterator[None]:
+    with closing(GlobalRandomStream()) as stream, stream.use(seed):
+        yield
+
+
+class HostEnv(VectorEnv):
+    """The buffers, masks and random state of a vector environment that calls the user's Python code."""
+
+    kernel = None
+
+    def __init__(self, constructor: EnvConstructor, request: EnvRequest) -> None:
+        self.errors: dict[int, str] = {}
+        self._env_count, self._random_stream = request.env_count, GlobalRandomStream()
+        self._resources = ExitStack()
+        self._resources.callback(self._random_stream.close)
+        shape, device = (request.learner_count, request.env_count), request.device
+        observations, action_count = constructor.observations, constructor.actions.size
+        lanes, masks, self._seen_masks = torch.arange(shape[0] * shape[1]).view(shape), None, None
+        if constructor.masked:  # L·N rows for `observation`, and then L·N for `next_observation`
+            masks = torch.ones(2 * lanes.numel(), action_count, dtype=torch.bool, device=device)
+            if 0 < observations.size * action_count <= limits.TABLE_CELLS:
+                self._seen_masks = masks.new_zeros(observations.size, action_count)
+        self.buffers = create_step_buffers(shape, observations, action_count, masks, device)
+        self.buffers.mask_index.copy_(lanes)
+        self.buffers.next_mask_index.copy_(lanes + lanes.numel())
+
+    def get_known_masks(self) -> Tensor | None:
+        """An action that a state has never allowed has no learned value there."""
+        seen = self._seen_masks
+        return None if seen is None else (seen | ~seen.any(1, keepdim=True)).cpu()
+
+    def state_dict(self) -> StateDict:
+        return {} if self._seen_masks is None else {"seen": self._seen_masks}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """The caller resets before the next step."""
+        copy_state(self.state_dict(), state)
+
+    def close(self) -> None:
+        self._resources.close()
 
 
 class GymnasiumVectorEnv(HostEnv):
     def __init__(self, constructor: EnvConstructor, request: EnvRequest) -> None:
         super().__init__(constructor, request._replace(device=torch.device("cpu")))
-        self._host_buffers = host = self.buffers
-        if request.device.type != "cpu":
-            fields: list[Any] = [x.to(request.device) if isinstance(x, Tensor) else x for x in host]
-            self.buffers = StepBuffers(*fields)
+        host = self.buffers
+        fields: list[Any] = [x.to(request.device) if isinstance(x, Tensor) else x for x in host]
+        self.buffers, self._host_action = StepBuffers(*fields), host.action
+        self._device_copies = [(copy, x) for copy, x in zip(fields, host, strict=True) if copy is not x]
         outputs = (host.previous_observation, host.next_observation, host.reward, host.terminated, host.done)
         self._action, self._observation = _create_view(host.action), _create_view(host.observation)
         self._outputs = (self._observation, *map(_create_view, outputs))
@@ -38,25 +140,26 @@ class GymnasiumVectorEnv(HostEnv):
         self._wrapper_state: StateDict = {}
         self._workers: list[WorkerEnv] = []
         self._envs: list[Any] = self._workers if request.workers else []
-        with self._close_on_error():
-            self._create_envs(constructor, request)
+        with self._resources as resources:  # they are released at once if a constructor raises
+            payload = serialize(constructor, "remove --workers") if request.workers else b""
+            for seed in self._derive_seeds(request.seed, 1):
+                if request.workers:
+                    self._envs.append(WorkerEnv(payload, request.time_limit, seed))
+                else:
+                    with self._random_stream.use(seed):
+                        self._envs.append(EncodedEnv(constructor, request.time_limit))
+                resources.callback(self._envs[-1].close)
+            for worker in self._workers:
+                worker.wait_until_started()
+                resources.callback(worker.request_exit)  # so that they all exit at the same time
             self._step_functions = [
                 env.step if self._seen_states is None else _index_states(env.step, self._seen_states)
                 for env in self._envs
             ]
+            for references in (self._envs, self._step_functions):  # a finished Run must not keep instances
+                resources.callback(references.clear)
             self.reset(request.seed)
-
-    def _create_envs(self, constructor: EnvConstructor, request: EnvRequest) -> None:
-        payload = serialize(constructor, "remove --workers") if request.workers else b""
-        for seed in self._derive_seeds(request.seed, 1):
-            if request.workers:
-                self._envs.append(WorkerEnv(payload, request.time_limit, seed))
-            else:
-                with self._random_stream.use(seed):
-                    self._envs.append(EncodedEnv(constructor, request.time_limit))
-            self._resources.callback(self._envs[-1].close)
-        for worker in self._workers:
-            worker.wait_until_started()
+            self._resources = resources.pop_all()
 
     def _derive_seeds(self, seed: int, *keys: int) -> list[int]:
         """Return a seed for each lane, which does not depend on L or N."""
@@ -76,12 +179,12 @@ class GymnasiumVectorEnv(HostEnv):
                 self._observation[lane] = observation
                 if self._masks is not None:
                     self._set_masks(lane, mask, mask)
-        self._copy_to_device()
+        for copy, host_buffer in self._device_copies:
+            copy.copy_(host_buffer)
 
     def step_on_host(self, enabled: Any = None) -> None:
-        on_device = self.buffers is not self._host_buffers
-        if on_device:
-            self._host_buffers.action.copy_(self.buffers.action)
+        if self._device_copies:
+            self._host_action.copy_(self.buffers.action)
         observation, previous_observation, next_observation, reward, terminated, done = self._outputs
         previous_observation[:] = observation
         action = self._action
@@ -89,7 +192,7 @@ class GymnasiumVectorEnv(HostEnv):
             for lane, worker in enumerate(self._workers):
                 if enabled is None or enabled[lane]:
                     worker.send(call_env, "step", action[lane])
-        with GLOBAL_RANDOM_LOCK:  # `use` would cost as much as a small step
+        with _GLOBAL_RANDOM_LOCK:  # `use` would cost as much as a small step
             if GlobalRandomStream.installed is not self._random_stream:
                 self._random_stream.install()
             lane = -1
@@ -105,20 +208,14 @@ class GymnasiumVectorEnv(HostEnv):
                     self._set_masks(lane, mask, next_mask)
                 if error:
                     self.errors.setdefault(lane // self._env_count, error)
-        if on_device:
-            self._copy_to_device()
+        for copy, host_buffer in self._device_copies:
+            copy.copy_(host_buffer)
 
     def _set_masks(self, lane: int, mask: Any, next_mask: Any) -> None:
         assert self._masks is not None
         self._masks[0, lane], self._masks[1, lane] = mask, next_mask
         if self._seen_mask_array is not None:
             self._seen_mask_array[self._observation[lane]] |= mask
-
-    def _copy_to_device(self) -> None:
-        host_buffer: Any
-        for device_buffer, host_buffer in zip(self.buffers, self._host_buffers, strict=True):
-            if isinstance(device_buffer, Tensor) and device_buffer is not host_buffer:
-                device_buffer.copy_(host_buffer)
 
     def get_wrapper_state(self) -> StateDict:
         """After `close`, return the latest result again."""
@@ -143,12 +240,6 @@ class GymnasiumVectorEnv(HostEnv):
         """`state` also has the wrapper state, under "wrappers."."""
         super().load_state_dict(state)
         self._load_wrapper_state(select_prefix(state, "wrappers"), frozen=False)
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.request_exit()  # so that they all exit at the same time
-        self._envs, self._step_functions = [], []  # a finished Run must not keep the instances in memory
-        super().close()
 
 
 def _create_view(buffer: Tensor) -> Any:

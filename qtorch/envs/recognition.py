@@ -13,11 +13,8 @@ from gymnasium.envs.classic_control import AcrobotEnv, CartPoleEnv, MountainCarE
 from gymnasium.envs.toy_text import BlackjackEnv, CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from qtorch.envs import classic_control as physics
-from qtorch.envs.blackjack import create_blackjack_mdp
-from qtorch.envs.finite_dynamics import create_finite_spec
-from qtorch.envs.grid import GridEnv
-from qtorch.envs.maps import MOVES, compute_start_distances
+from qtorch.envs.dynamics import Acrobot, CartPole, MountainCar, create_blackjack_mdp, create_finite_spec
+from qtorch.envs.grid import MOVES, GridEnv, compute_start_distances
 from qtorch.envs.tensor_env import TensorEnv
 from qtorch.envs.user_code import BUILT_IN_PACKAGES
 from qtorch.errors import UsageError
@@ -66,18 +63,6 @@ def _describe_grid(rows: list[str], moves: tuple[tuple[int, int], ...], distance
     return {"grid": Grid(rows, moves), "distance": distance, "action_names": names}
 
 
-def _create_frozen_lake_spec(env: Any, fields: dict[str, Any]) -> EnvSpec:
-    rows = [row.tobytes().decode("latin-1").translate(str.maketrans("FH", ".T")) for row in env.desc]
-    flat = "".join(rows)
-    if "S" not in flat or not set(flat) <= set("S.TG"):
-        raise UsageError("a lake's desc needs a start, S, and only the capital letters S, F, H and G")
-    goals = np.array([letter == "G" for letter in flat])
-    distance = int(compute_start_distances(rows)[goals].max(initial=0))
-    mdp = FiniteMDP.from_table(env.P, env.initial_state_distrib, goals=goals)
-    size = {"family": "FrozenLake" if len(flat) <= 16 else "FrozenLake large"}
-    return create_finite_spec(mdp, **fields | size | _describe_grid(rows, MOVES, distance))
-
-
 def create_tensor_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
     """Return None for a subclass, a patched instance, or anything inside a wrapper that could change it."""
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker) and not _is_patched(env):
@@ -88,7 +73,14 @@ def create_tensor_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
     dynamics: Any
     match env:
         case FrozenLakeEnv():
-            return _create_frozen_lake_spec(env, fields)
+            rows = [row.tobytes().decode("latin-1").translate(str.maketrans("FH", ".T")) for row in env.desc]
+            if "S" not in (letters := "".join(rows)) or not set(letters) <= set("S.TG"):
+                raise UsageError("a lake's desc needs a start, S, and only the capital letters S, F, H and G")
+            goals = np.array([letter == "G" for letter in letters])
+            distance = int(compute_start_distances(rows)[goals].max(initial=0))
+            mdp = FiniteMDP.from_table(env.P, env.initial_state_distrib, goals=goals)
+            fields["family"] = "FrozenLake" if len(letters) <= 16 else "FrozenLake large"
+            return create_finite_spec(mdp, **fields | _describe_grid(rows, MOVES, distance))
         case CliffWalkingEnv(shape=(height, width)):
             rows = ["." * width] * (height - 1) + ["S" + "T" * (width - 2) + "G"]
             goals = np.arange(env.nS) == env.nS - 1
@@ -103,11 +95,11 @@ def create_tensor_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
         case GridEnv(map=grid):
             return create_finite_spec(env.mdp, **fields | _describe_grid(grid.rows, MOVES, grid.distance))
         case CartPoleEnv():
-            dynamics = physics.CartPole(bool(env._sutton_barto_reward))
+            dynamics = CartPole(bool(env._sutton_barto_reward))
         case MountainCarEnv():
-            dynamics = physics.MountainCar(float(env.goal_velocity))
+            dynamics = MountainCar(float(env.goal_velocity))
         case AcrobotEnv():
-            dynamics = physics.Acrobot()
+            dynamics = Acrobot()
         case _:
             return None
     if not all(np.array_equal(getattr(env, name, math.nan), x) for name, x in _CONSTANTS[type(env)].items()):

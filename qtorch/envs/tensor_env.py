@@ -1,7 +1,7 @@
 """L × N copies of an environment as tensors: the time limit and the resets, around any dynamics."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ class TensorEnvKernel(NamedTuple):
             store(buffers.mask_index, lane, state)
 
 
-class TensorEnv:
+class TensorEnv(VectorEnv):
     def __init__(
         self,
         dynamics: Dynamics,
@@ -87,7 +87,7 @@ class TensorEnv:
         state = self.buffers.reward.new_zeros(*self._shape, len(example)) if is_vector else counters.clone()
         time_limit = request.time_limit or 2**62
         self._kernel = TensorEnvKernel(dynamics, state, counters.clone(), counters, time_limit, masks)
-        self.kernel: EnvKernel | None = self._kernel
+        self.kernel = self._kernel
         self.reset(request.seed)
 
     def reset(self, seed: int, wrapper_state: StateDict | None = None) -> None:
@@ -95,12 +95,6 @@ class TensorEnv:
         kernel.counters.copy_(create_counters(seed, self._shape, self._device))
         kernel.elapsed.zero_()
         kernel.set_state(self.buffers, None, kernel.dynamics.sample_start(kernel.counters))
-
-    def step_on_host(self, enabled: Any = None) -> None:
-        """The kernel is the whole step."""
-
-    def get_wrapper_state(self) -> StateDict:
-        return {}
 
     def get_known_masks(self) -> Tensor | None:
         return None if self._mdp is None else self._mdp.observed_masks
@@ -114,9 +108,6 @@ class TensorEnv:
         if self._mdp is not None:
             require_indices("env.state", self._kernel.state, self._mdp.states)
         self._kernel.set_state(self.buffers, None, load(self._kernel.state, None))
-
-    def close(self) -> None:
-        """Tensors hold no resources."""
 
 
 class _Step(NamedTuple):

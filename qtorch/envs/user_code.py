@@ -29,10 +29,6 @@ if sys.version_info >= (3, 14):
     get_signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 
 
-def is_class_file(name: str) -> bool:
-    return name.rpartition(":")[0].endswith(".py")
-
-
 def import_module(name: str, flag: str) -> ModuleType:
     try:
         return importlib.import_module(name)
@@ -45,7 +41,7 @@ def import_object(name: str, flag: str = "--env") -> Any:
     location, _, attribute = name.rpartition(":")
     if not location:
         raise UsageError(f"{flag} needs module:Name or file.py:Name, not {name!r}")
-    if not is_class_file(name):
+    if not location.endswith(".py"):
         module = import_module(location, flag)
     elif (path := Path(location).expanduser().resolve()).is_file():
         module = _execute_file(str(path), path.read_bytes())

@@ -1,4 +1,4 @@
-"""Wrapping an environment as the settings ask, its time limit, and the statistics of normalizing wrappers."""
+"""Wrapping an environment as the settings ask, its time limit, and the wrapper state that a run stores."""
 
 import ast
 import math
@@ -10,14 +10,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit, TransformObservation
 
 from qtorch.config.parsing import is_serializable, parse_literal, require_known
-from qtorch.envs.user_code import get_signature, import_object, is_class_file
+from qtorch.envs.user_code import get_signature, import_object
 from qtorch.errors import UsageError
+from qtorch.spaces import Observations
 from qtorch.spaces.observations import get_subspaces
 
 type Statistics = dict[str, np.ndarray]  # "0.mean", "0.var", "0.count", "1.mean", ..., from the outside in
+STATE_KEY = "seen_observations"  # in a run's wrapper state
 
 
 def walk_wrappers(env: gymnasium.Env) -> Iterator[Any]:
@@ -65,24 +67,18 @@ class ResetOptions(gymnasium.Wrapper):
             raise UsageError(f"reset() failed with --reset-option {self._options}: {cause}") from error
 
 
-class SelectKeys(gymnasium.ObservationWrapper):
-    """Keeps some entries of a Dict or Tuple observation."""
-
-    def __init__(self, env: gymnasium.Env, keys: Sequence[str]) -> None:
-        super().__init__(env)
-        space = env.observation_space
-        if not (parts := get_subspaces(space)):
-            kind = type(space).__name__
-            raise UsageError(f"--observation-key needs a Dict or Tuple observation, not {kind}")
-        known = {str(key): key for key in parts}
-        for key in keys:
-            require_known(str(key), known, "--observation-key")
-        self._keys: list[Any] = [known[str(key)] for key in keys]
-        # A Dict keeps each entry's path, so a loaded policy also accepts the unwrapped observation.
-        self.observation_space = spaces.Dict({key: parts[key] for key in self._keys})
-
-    def observation(self, observation: Any) -> dict:
-        return {key: observation[key] for key in self._keys}
+def _select_keys(env: gymnasium.Env, keys: Sequence[str]) -> gymnasium.Env:
+    """Keep some entries of a Dict or Tuple observation."""
+    if not (parts := get_subspaces(env.observation_space)):
+        kind = type(env.observation_space).__name__
+        raise UsageError(f"--observation-key needs a Dict or Tuple observation, not {kind}")
+    known = {str(key): key for key in parts}
+    for key in keys:
+        require_known(str(key), known, "--observation-key")
+    selected = [known[str(key)] for key in keys]
+    # A Dict keeps each entry's path, so a loaded policy also accepts the unwrapped observation.
+    space = spaces.Dict({key: parts[key] for key in selected})
+    return TransformObservation(env, lambda observation: {key: observation[key] for key in selected}, space)
 
 
 def _parse_wrapper(text: str) -> Callable:
@@ -102,7 +98,7 @@ def _parse_wrapper(text: str) -> Callable:
     except TypeError as error:
         raise UsageError(f"--wrapper {text}: {error}; pass arguments as '{name}(name=value)'") from None
     wrapper = partial(wrapper, **arguments)
-    return wrapper if is_class_file(name) else partial(_apply_installed_wrapper, name, wrapper)
+    return wrapper if ".py:" in name else partial(_apply_installed_wrapper, name, wrapper)
 
 
 def _apply_installed_wrapper(name: str, wrapper: Callable, env: gymnasium.Env) -> gymnasium.Env:
@@ -124,7 +120,7 @@ def parse_wrappers(settings: Mapping[str, Any]) -> list[Callable]:
             )
     wrappers: list[Callable] = [partial(ResetOptions, options=options)] if options else []
     wrappers += [each if callable(each) else _parse_wrapper(each) for each in settings.get("wrappers") or ()]
-    return [*wrappers, partial(SelectKeys, keys=keys)] if keys else wrappers
+    return [*wrappers, partial(_select_keys, keys=keys)] if keys else wrappers
 
 
 def create_wrapped_env(factory: Callable, wrappers: list[Callable], time_limit: int | None) -> gymnasium.Env:
@@ -187,3 +183,37 @@ def merge_statistics(copies: Sequence[Statistics]) -> Statistics:
         merged[f"{index}.var"] = np.average(variance + (mean - pooled_mean) ** 2, 0, count)
         merged[f"{index}.count"] = count.mean()
     return merged
+
+
+class SeenStates:
+    """State indices for a space that is too large for a table, in the order of first observation.
+
+    Index 0 stands for every observation that has no index of its own, and index i + 1 for row i.
+    """
+
+    def __init__(self, space: Observations) -> None:
+        """`space` is the result of `Observations.index_seen_states`."""
+        assert space.source is not None
+        self.source, self._capacity = space.source, space.size - 1
+        self._indices: dict[bytes, int] = {}
+        self.frozen = False
+
+    def get_index(self, key: Any) -> int:
+        """`key` is from `Observations.encode_key`, or 0 for an invalid observation."""
+        index = self._indices.get(key, 0)
+        if index or self.frozen or not key or len(self._indices) == self._capacity:
+            return index
+        self._indices[key] = index = len(self._indices) + 1
+        return index
+
+    def get_observations(self) -> np.ndarray:
+        """Return [K, D]."""
+        values = np.frombuffer(bytearray().join(self._indices), self.source.key_dtype)
+        return values.reshape(len(self._indices), len(self.source.low))
+
+    def load(self, wrapper_state: Mapping[str, Any], frozen: bool) -> None:
+        rows = np.asarray(wrapper_state[STATE_KEY][0], self.source.key_dtype)
+        if len(rows) > self._capacity:  # a table's kernel does not check the indices
+            raise UsageError(f"the run has {len(rows):,} seen states, but max_states is {self._capacity:,}")
+        self._indices = {row.tobytes(): index for index, row in enumerate(rows, 1)}
+        self.frozen = frozen

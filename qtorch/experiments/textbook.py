@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qtorch.api.solving import solve
 from qtorch.config.schema import parse_settings
-from qtorch.envs.maps import MOVES
+from qtorch.envs.grid import MOVES
 from qtorch.experiments.report import Report, get_episode_curve, train
 from qtorch.kernels.random import derive_seed
 from qtorch.mdp.finite_mdp import FiniteMDP

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from qtorch.agents.definition import AgentFactory
 from qtorch.agents.tabular.q_table import TabularQFunction
-from qtorch.envs.seen_states import SeenStates
-from qtorch.envs.wrappers import load_statistics
+from qtorch.envs.memory import Memory
+from qtorch.envs.wrappers import SeenStates, load_statistics
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.eager import EagerBackend
 from qtorch.kernels.exploration import select_greedy_action
@@ -20,7 +20,6 @@ from qtorch.logs.cells import CellParser
 from qtorch.logs.column_roles import find_columns
 from qtorch.logs.labels import LabelledObservations
 from qtorch.logs.table import open_table
-from qtorch.spaces.memory import Memory
 from qtorch.types import QFunction, Setup, StateDict
 
 

@@ -1,9 +1,9 @@
 """Discrete action spaces, and their masks."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -42,14 +42,10 @@ class Actions:
         return math.prod(self.levels)
 
     @cached_property
-    def _digits(self) -> np.ndarray:
-        """The level of each axis in each action, [A, axes]."""
-        return np.stack(np.unravel_index(np.arange(self.size), self.levels), axis=1)
-
-    @cached_property
     def values(self) -> np.ndarray:
         """Each action as the environment takes it, [A, *shape]."""
-        return (self._digits + self.starts).astype(self.dtype).reshape(self.size, *self.shape)
+        digits = np.stack(np.unravel_index(np.arange(self.size), self.levels), axis=1)
+        return (digits + self.starts).astype(self.dtype).reshape(self.size, *self.shape)
 
     def decode(self, index: int) -> Any:
         """Return the action for `env.step`."""
@@ -64,26 +60,20 @@ class Actions:
         """
         try:
             if isinstance(mask, tuple | list) and not np.isscalar(mask[0]):
-                return self._combine_axis_masks(list(_walk_axis_masks(mask)))
-            array = np.asarray(mask)
-            if array.shape == (self.size,) and array.dtype.kind in "biuf":
+                axis_masks = [np.array(axis_mask, bool) for axis_mask in _walk_axis_masks(mask)]
+            elif (array := np.asarray(mask)).shape == (self.size,) and array.dtype.kind in "biuf":
                 return array.astype(bool)
-            if list(array.shape) == self.shape and self.dtype == "int8" and set(self.levels) == {2}:
-                return self._combine_axis_masks([[bit != 1, bit != 0] for bit in array.ravel()])
+            else:
+                is_binary = list(array.shape) == self.shape and self.dtype == "int8"
+                axis_masks = [np.array([bit != 1, bit != 0]) for bit in array.flat if is_binary]
+            if [len(axis_mask) for axis_mask in axis_masks] == self.levels:
+                return reduce(lambda head, tail: (head[:, None] & tail).ravel(), axis_masks)
         except (TypeError, ValueError, IndexError):
             pass
         per_axis = f", or a tuple of arrays of lengths {self.levels}" if self.shape else ""
         raise UsageError(
             f"action_mask needs {self.size} entries{per_axis}, not {' '.join(repr(mask).split())[:100]}"
         )
-
-    def _combine_axis_masks(self, axis_masks: Sequence[Any]) -> np.ndarray:
-        if [len(axis_mask) for axis_mask in axis_masks] != self.levels:
-            raise ValueError
-        allowed = np.ones(self.size, bool)
-        for axis_mask, digits in zip(axis_masks, self._digits.T, strict=True):
-            allowed &= np.asarray(axis_mask, bool)[digits]
-        return allowed
 
 
 def _walk_axis_masks(mask: Any) -> Iterator[Any]:

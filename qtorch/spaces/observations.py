@@ -1,4 +1,4 @@
-"""Observation spaces, and the encoding of raw observations."""
+"""Observation spaces, the images in them, and the encoding of raw observations."""
 
 __lazy_modules__ = ["torch"]  # the worker process of an environment does not need it
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,15 +26,14 @@ _MAX_PYTHON_COLUMNS = 12  # up to here, a comparison of lists is faster than Num
 # Gymnasium stores an infinite bound of an integer Box as the limit of its dtype.
 _INTEGER_LIMITS = (-(2.0**63), -(2.0**31), 2.0**31 - 1, 2.0**32 - 1, 2.0**63, 2.0**64)
 Path = list[str | int]
+_MIN_IMAGE_SIZE = 5
 
 
 def _walk_leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any, Any, Any, Any]]:
     """Yield (path, dtype, low, high, discrete) for each array in a nested space."""
-    if isinstance(space, spaces.Discrete):
-        yield path, space.dtype, int(space.start), int(space.start) + int(space.n) - 1, True
-    elif isinstance(space, spaces.MultiDiscrete):
-        high = space.start.astype(np.int64) + space.nvec.astype(np.int64) - 1
-        yield path, space.dtype, space.start, high, True
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        levels = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        yield path, space.dtype, space.start, space.start.astype(np.int64) + levels.astype(np.int64) - 1, True
     elif isinstance(space, spaces.MultiBinary):
         yield path, space.dtype, np.zeros(space.shape), 1, True
     elif isinstance(space, spaces.Box):
@@ -246,10 +245,8 @@ class _IndexEncoder:
                 pass
         array = np.asarray(raw).ravel() if self.is_array else _concatenate_leaves(raw, self.paths)
         values = tuple(array.tolist())
-        cached_index = self.indices.get(values)
-        return self._compute_index(values) if cached_index is None else cached_index
-
-    def _compute_index(self, values: tuple) -> int:
+        if (cached_index := self.indices.get(values)) is not None:
+            return cached_index
         index = 0
         for value, start, level_count in zip(values, self.starts, self.levels, strict=True):
             if not 0 <= value - start < level_count or value % 1:
@@ -291,3 +288,33 @@ class _VectorEncoder:
         if not is_inside or (has_categories and np.count_nonzero(values[self.discrete_columns] % 1)):
             raise ValueError
         return values.astype(self.dtype)
+
+
+class ImageLayout(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    channels_first: bool = False
+    start: int = 0  # its first column in the observation
+
+    @property
+    def columns(self) -> range:
+        return range(self.start, self.start + math.prod(self[:3]))
+
+    def unflatten(self, columns: Tensor) -> Tensor:
+        """View [..., D] as [..., H, W, C]."""
+        if self.channels_first:
+            return columns.unflatten(-1, (self.channels, self.height, self.width)).movedim(-3, -1)
+        return columns.unflatten(-1, self[:3])
+
+
+def detect_images(observations: Observations) -> list[ImageLayout]:
+    """An image has three axes, with the channels on the smaller outer one, or two axes of integers."""
+    images, start = [], 0
+    for shape, dtype in observations.list_arrays():
+        if len(shape) == 3 and shape[0] < min(shape[1:]):
+            images.append(ImageLayout(shape[1], shape[2], shape[0], True, start))
+        elif len(shape) == 3 or (len(shape) == 2 and not dtype.startswith("float")):
+            images.append(ImageLayout(shape[0], shape[1], math.prod(shape[2:]), False, start))
+        start += math.prod(shape)
+    return [image for image in images if min(image[:2]) >= _MIN_IMAGE_SIZE]

@@ -22,8 +22,7 @@ from qtorch.config.schema import (
     normalize_name,
     parse_settings,
 )
-from qtorch.envs.loading import load_env
-from qtorch.envs.sources import INSTANCE_SETTINGS
+from qtorch.envs.loading import INSTANCE_SETTINGS, load_env
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.random import derive_seed
 from qtorch.training.plan import Plan, create_plan

@@ -13,15 +13,8 @@ import numpy as np
 from qtorch.api.training import train
 from qtorch.config.schema import CODE_SETTINGS, Overrides, Settings
 from qtorch.config.toml_file import format_toml
-from qtorch.reporting.plots import (
-    COLORS,
-    Line,
-    create_figure,
-    escape_label,
-    plot_lines,
-    save_figure,
-    select_step_scale,
-)
+from qtorch.reporting import plots
+from qtorch.reporting.plots import Line, create_figure, plot_lines, save_figure
 from qtorch.reporting.tensorboard import EVENT_FILE_PATTERN, EventLog
 from qtorch.storage.checkpoint import write_config
 from qtorch.storage.run_directory import (
@@ -37,7 +30,7 @@ from qtorch.sweeps.results import CURVE_COLUMNS, Outcome, Sweep, compute_margin_
 from qtorch.training.plan import create_plan
 from qtorch.types import Point
 
-_MAX_LINES = len(COLORS)
+_MAX_LINES = len(plots.COLORS)
 _MAX_TICKS = 10
 _MIN_EXACT_LEARNERS = 20
 BEST = "best"
@@ -90,7 +83,7 @@ def write_figures(sweep: Sweep, directory: Path) -> None:
     for panel, (name, values) in zip(panels, sweep.axes.items(), strict=True):
         plot_lines(panel, _create_sensitivity_lines(outcomes, name, values), name, "final greedy return")
         ticks = range(0, len(values), -(-len(values) // _MAX_TICKS))
-        panel.set_xticks(ticks, [escape_label(format_value(values[index])[:20]) for index in ticks])
+        panel.set_xticks(ticks, [plots.escape_label(format_value(values[index])[:20]) for index in ticks])
     save_figure(figure, directory / "sensitivity.png")
 
     selection = f"the best {_MAX_LINES} of {len(outcomes)} configurations; " * (len(outcomes) > _MAX_LINES)
@@ -103,7 +96,7 @@ def write_figures(sweep: Sweep, directory: Path) -> None:
     exploring = _create_curve_lines(outcomes, "exploring/return")
     plot_lines(panels[0], greedy, "environment steps", f"greedy return, {'exact' if is_exact else 'sampled'}")
     plot_lines(panels[1], exploring, "environment steps", "exploring return")
-    select_step_scale(panels, greedy.values())
+    plots.select_step_scale(panels, greedy.values())
     panels[0].legend([], [], frameon=False)  # the second panel's legend applies to both
     save_figure(figure, directory / "curves.png")
     figure.set_layout_engine("none")  # reuse the layout, which is most of the drawing time

@@ -5,7 +5,7 @@ from typing import Any
 
 from qtorch.config.parsing import CodeUse, format_object_name, is_code, is_object_name, parse_list
 from qtorch.config.schema import CODE_SETTINGS, Overrides, format_flag
-from qtorch.envs.sources import refers_to_code
+from qtorch.envs.loading import refers_to_code
 from qtorch.envs.user_code import import_object
 from qtorch.errors import UntrustedCodeError, UsageError
 

@@ -22,7 +22,7 @@ from qtorch.config.schema import EPISODE_CAP, Overrides, Settings, find_unmet_re
 from qtorch.config.toml_file import get_environment_metadata
 from qtorch.envs.gymnasium_env import index_seen_states
 from qtorch.envs.loading import load_env
-from qtorch.envs.memory_env import add_memory
+from qtorch.envs.memory import add_memory
 from qtorch.envs.user_code import get_signature
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.backends.selection import require_device

@@ -12,9 +12,9 @@ from gymnasium import spaces
 from onnx.reference import ReferenceEvaluator
 
 import qtorch
+from qtorch.envs.memory import Memory
 from qtorch.spaces import Observations
-from qtorch.spaces.images import detect_images
-from qtorch.spaces.memory import Memory
+from qtorch.spaces.observations import detect_images
 
 QUICK = {"agent": "mlp", "memory": True, "evals": 1, "num_envs": 8}
 

@@ -5,7 +5,7 @@ from builders import make_agent
 from gymnasium import spaces
 
 from qtorch.spaces import Observations
-from qtorch.spaces.images import ImageLayout, detect_images
+from qtorch.spaces.observations import ImageLayout, detect_images
 
 ACTIVE = torch.tensor([[True]])
 

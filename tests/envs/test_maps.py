@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qtorch
-from qtorch.envs.grid import GridEnv
-from qtorch.envs.maps import read_map
+from qtorch.envs.grid import GridEnv, read_map
 
 CLEAN = "S.#.\n..T.\n...G\n"
 

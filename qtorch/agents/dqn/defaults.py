@@ -13,7 +13,7 @@ from qtorch.agents.dqn.replay import count_observation_bytes
 from qtorch.config import limits
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, format_flag
 from qtorch.errors import UsageError, require_at_most
-from qtorch.spaces.images import detect_images
+from qtorch.spaces.observations import detect_images
 from qtorch.types import EnvSpec
 
 _MIN_REPLAY_SIZE, _MAX_REPLAY_SIZE = 25_000, 500_000

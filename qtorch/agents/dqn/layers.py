@@ -11,7 +11,7 @@ from torch.nn import functional
 from qtorch.agents.dqn.preprocessing import Inputs, Preprocessor
 from qtorch.config import limits
 from qtorch.errors import UsageError, require_at_most
-from qtorch.spaces.images import ImageLayout
+from qtorch.spaces.observations import ImageLayout
 
 ADVANTAGE_WEIGHT = 0.25
 RMS_EPSILON = 1e-5

@@ -15,7 +15,7 @@ from qtorch.errors import UsageError
 from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.random import derive_seed, seed_global_generators
 from qtorch.spaces import Observations
-from qtorch.spaces.images import detect_images
+from qtorch.spaces.observations import detect_images
 from qtorch.types import Setup, StateDict, copy_state, prefix_keys
 
 

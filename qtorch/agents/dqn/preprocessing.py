@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qtorch.errors import UsageError
 from qtorch.kernels.primitives import Value, clip, get_accumulator_dtype
 from qtorch.spaces import Observations
-from qtorch.spaces.images import ImageLayout
+from qtorch.spaces.observations import ImageLayout
 
 _MAX_STANDARD_SCORE = 10.0
 _MAX_DENSE_LEVELS = 64  # for wider one-hot groups, a row lookup is faster than a matrix product
