@@ -138,8 +138,8 @@ class GymnasiumVectorEnv(HostEnv):
         space = constructor.observations
         self._seen_states = None if space.source is None else SeenStates(space)
         self._wrapper_state: StateDict = {}
-        self._workers: list[WorkerEnv] = []
-        self._envs: list[Any] = self._workers if request.workers else []
+        self._envs: list[Any] = []
+        self._workers: list[WorkerEnv] = self._envs if request.workers else []
         with self._resources as resources:  # they are released at once if a constructor raises
             payload = serialize(constructor, "remove --workers") if request.workers else b""
             for seed in self._derive_seeds(request.seed, 1):

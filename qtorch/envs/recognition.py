@@ -73,7 +73,8 @@ def create_tensor_spec(env: Any, fields: dict[str, Any]) -> EnvSpec | None:
     dynamics: Any
     match env:
         case FrozenLakeEnv():
-            rows = [row.tobytes().decode("latin-1").translate(str.maketrans("FH", ".T")) for row in env.desc]
+            cells = np.asarray(env.desc)
+            rows = [row.tobytes().decode("latin-1").translate(str.maketrans("FH", ".T")) for row in cells]
             if "S" not in (letters := "".join(rows)) or not set(letters) <= set("S.TG"):
                 raise UsageError("a lake's desc needs a start, S, and only the capital letters S, F, H and G")
             goals = np.array([letter == "G" for letter in letters])

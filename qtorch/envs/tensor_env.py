@@ -1,7 +1,7 @@
 """L × N copies of an environment as tensors: the time limit and the resets, around any dynamics."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -96,6 +96,9 @@ class TensorEnv(VectorEnv):
         kernel.elapsed.zero_()
         kernel.set_state(self.buffers, None, kernel.dynamics.sample_start(kernel.counters))
 
+    def step_on_host(self, enabled: Any = None) -> None:
+        """The kernel is the whole step."""
+
     def get_known_masks(self) -> Tensor | None:
         return None if self._mdp is None else self._mdp.observed_masks
 
@@ -108,6 +111,9 @@ class TensorEnv(VectorEnv):
         if self._mdp is not None:
             require_indices("env.state", self._kernel.state, self._mdp.states)
         self._kernel.set_state(self.buffers, None, load(self._kernel.state, None))
+
+    def close(self) -> None:
+        """Tensors hold no resources."""
 
 
 class _Step(NamedTuple):

@@ -105,7 +105,7 @@ def write_figures(sweep: Sweep, directory: Path) -> None:
 
 def _create_curve_lines(outcomes: Sequence[Outcome], tag: str) -> dict[str, Line]:
     arrays = {outcome.label: outcome.curve_arrays.get(tag, np.empty((4, 0))) for outcome in outcomes}
-    return {label: Line(*array[:2], compute_margin_of_error(*array[2:])) for label, array in arrays.items()}
+    return {label: Line(x[0], x[1], compute_margin_of_error(x[2], x[3])) for label, x in arrays.items()}
 
 
 def _matches(outcome: Outcome, name: str, value: Any) -> bool:
