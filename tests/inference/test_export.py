@@ -33,7 +33,7 @@ def make_wrapped_cliff():
 
 
 def run_graph(graph, observations):
-    return graph(torch.as_tensor(observations), graph.examples[1][:1])[0].tolist()
+    return graph(torch.as_tensor(observations), graph.examples["action_mask"][:1])[0].tolist()
 
 
 def read_rows(path):
