@@ -164,6 +164,7 @@ class _Passes:
         mlp, x, gradient = op.mlp, self._input[learners], self.gradient[learners]
         weights = {name: tensor[learners] for name, tensor in op.weights.items()}
         shared = (weights["network"], gradient, weights["value_offset"], weights["value_scale"])
+        shared_count = mlp.head.shared_count
         forward: Calls = []
         backward: Calls = []
 
@@ -178,14 +179,8 @@ class _Passes:
             width, weight = layer.bias.shape[-1], layer.weight.detach()[learners]
             product = x.new_zeros(*x.shape[:2], width) if has_product else x
             y = self._output[learners] if is_head else torch.zeros_like(product)
-            sizes: Any = (
-                shared[0].shape[1],
-                x.shape[1],
-                width,
-                layer.bias.storage_offset(),
-                width * has_product,
-            )
-            state = _Layer(product.view(-1), y.view(-1), *shared, *sizes, mlp.head.shared_count * is_head)
+            sizes = (shared[0].shape[1], x.shape[1], width, layer.bias.storage_offset(), width * has_product)
+            state = _Layer._make((product.view(-1), y.view(-1), *shared, *sizes, shared_count * is_head))
             matrix = weight.mT if is_head else weight
             forward += [_bind_product(x, matrix, product)] * has_product + [bind(_Layer.forward, state)]
             if gradient.numel() and has_product:
