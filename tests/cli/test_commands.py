@@ -143,7 +143,7 @@ def files(tmp_path_factory):
     }
     paths["truncated"].write_bytes(good[:-100])
     paths["pickled"].write_bytes(b"PK\x03\x04" + bytes(100))
-    paths["newer"].write_bytes(good.replace(b'"version":"2"', b'"version":"7"'))
+    paths["newer"].write_bytes(good.replace(b'"version":"3"', b'"version":"7"'))
     save_file({"w": np.zeros(1)}, paths["foreign"])
     save_file({"w": np.zeros(1)}, paths["hollow"], {"format": "qtorch", "version": "1", "notes": "{}"})
     return directory

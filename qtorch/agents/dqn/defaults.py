@@ -66,7 +66,7 @@ def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: 
         return {}
     if "episodes" in overrides:  # the budget has no known length in steps
         return {"n_step": 3}
-    n_step = round(_interpolate(update_count, 20, 20, 10))
+    n_step = round(min(_interpolate(update_count, 20, 20, 10), max(update_count / 2, 10)))
     if detect_images(env_spec.observations):  # it keeps gaining from long returns
         return {"n_step": n_step}
     steady_n_step = 1 if "n_step_end" in overrides else round(_interpolate(update_count, 20, 10, 4))
