@@ -3,70 +3,39 @@
 They are imported on first use, so that `--help` and flag errors do not wait for torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+__lazy_modules__ = [
+    *(f"qtorch.agents.{name}" for name in ("dqn.networks", "dqn.replay", "tabular.rules")),
+    *(f"qtorch.api.{name}" for name in ("exporting", "loading", "show", "solving", "training", "vector_env")),
+    *(f"qtorch.kernels.{name}" for name in ("exploration", "rows", "targets")),
+    *("qtorch.inference.policy", "qtorch.mdp.finite_mdp", "qtorch.training.callbacks", "qtorch.types"),
+    "qtorch.sweeps.runner",
+]
 
 import gymnasium
 
-if TYPE_CHECKING:
-    from qtorch.agents.dqn.networks import QNetwork as QNetwork
-    from qtorch.agents.dqn.replay import ReplayBuffer as ReplayBuffer
-    from qtorch.agents.tabular.rules import register_rule as register_rule
-    from qtorch.api.exporting import export as export
-    from qtorch.api.loading import evaluate as evaluate
-    from qtorch.api.loading import load as load
-    from qtorch.api.show import show as show
-    from qtorch.api.solving import solve as solve
-    from qtorch.api.training import Run as Run
-    from qtorch.api.training import train as train
-    from qtorch.api.vector_env import make_vector_env as make_vector_env
-    from qtorch.errors import UsageError as UsageError
-    from qtorch.inference.policy import Policy as Policy
-    from qtorch.kernels.exploration import epsilon_greedy as epsilon_greedy
-    from qtorch.kernels.exploration import select_greedy_action as select_greedy_action
-    from qtorch.kernels.rows import get_action_value as get_action_value
-    from qtorch.kernels.targets import best_value as best_value
-    from qtorch.kernels.targets import td_target as td_target
-    from qtorch.mdp.finite_mdp import FiniteMDP as FiniteMDP
-    from qtorch.sweeps.runner import sweep as sweep
-    from qtorch.training.callbacks import Observer as Observer
-    from qtorch.training.callbacks import Snapshot as Snapshot
-    from qtorch.types import Agent as Agent
-    from qtorch.types import Setup as Setup
-    from qtorch.types import Transition as Transition
+from qtorch.agents.dqn.networks import QNetwork
+from qtorch.agents.dqn.replay import ReplayBuffer
+from qtorch.agents.tabular.rules import register_rule
+from qtorch.api.exporting import export
+from qtorch.api.loading import evaluate, load
+from qtorch.api.show import show
+from qtorch.api.solving import solve
+from qtorch.api.training import Run, train
+from qtorch.api.vector_env import make_vector_env
+from qtorch.errors import UsageError
+from qtorch.inference.policy import Policy
+from qtorch.kernels.exploration import epsilon_greedy, select_greedy_action
+from qtorch.kernels.rows import get_action_value
+from qtorch.kernels.targets import best_value, td_target
+from qtorch.mdp.finite_mdp import FiniteMDP
+from qtorch.sweeps.runner import sweep
+from qtorch.training.callbacks import Observer, Snapshot
+from qtorch.types import Agent, Setup, Transition
 
-_PUBLIC = {
-    "agents.tabular.rules": ["register_rule"],
-    "kernels.exploration": ["epsilon_greedy", "select_greedy_action"],
-    "kernels.rows": ["get_action_value"],
-    "agents.dqn.networks": ["QNetwork"],
-    "agents.dqn.replay": ["ReplayBuffer"],
-    "api.vector_env": ["make_vector_env"],
-    "kernels.targets": ["best_value", "td_target"],
-    "types": ["Agent", "Setup", "Transition"],
-    "errors": ["UsageError"],
-    "api.exporting": ["export"],
-    "api.loading": ["evaluate", "load"],
-    "api.solving": ["solve"],
-    "mdp.finite_mdp": ["FiniteMDP"],
-    "inference.policy": ["Policy"],
-    "api.training": ["Run", "train"],
-    "api.show": ["show"],
-    "sweeps.runner": ["sweep"],
-    "training.callbacks": ["Observer", "Snapshot"],
-}
-__all__ = [name for names in _PUBLIC.values() for name in names]
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _PUBLIC.items():
-        if name in names:
-            return getattr(import_module(f"qtorch.{module}"), name)
-    raise AttributeError(f"module 'qtorch' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
-
+__all__ = ["Policy", "Run", "UsageError", "evaluate", "export", "load", "show", "solve", "sweep", "train"]
+# For a user's own environment, agent or training loop:
+__all__ += ["Agent", "FiniteMDP", "Observer", "QNetwork", "ReplayBuffer", "Setup", "Snapshot", "Transition"]
+__all__ += ["make_vector_env", "register_rule"]
+__all__ += ["best_value", "epsilon_greedy", "get_action_value", "select_greedy_action", "td_target"]
 
 gymnasium.register("qtorch/Grid-v0", entry_point="qtorch.envs.grid:GridEnv")

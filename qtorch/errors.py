@@ -12,17 +12,14 @@ from typing import Any
 class UsageError(ValueError):
     """A request cannot be met. The message names the cause and the remedy; the command exits with 2."""
 
+    def __init__(self, message: str, flags: tuple[str, ...] = ()) -> None:
+        """`flags` are the arguments that would allow the custom code that a file names."""
+        super().__init__(message)
+        self.flags = flags
+
 
 class TrainingError(UsageError):
     """Every learner failed: its values diverged, or its environment returned invalid data."""
-
-
-class UntrustedCodeError(UsageError):
-    """A file names code that the caller has not named. `flags` are the arguments that would allow it."""
-
-    def __init__(self, message: str, flags: tuple[str, ...] = ()) -> None:
-        super().__init__(message)
-        self.flags = flags
 
 
 def suggest_name(name: str, known: Iterable[str]) -> str:

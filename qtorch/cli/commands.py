@@ -1,33 +1,24 @@
 """The commands and their output. Imports dominate a short run, so what `train` does not need is lazy."""
 
 __lazy_modules__ = [
-    *(f"qtorch.api.{name}" for name in ("loading", "exporting", "predicting", "show", "solving", "trace")),
-    *("qtorch.experiments.registry", "qtorch.sweeps.runner", "qtorch.sweeps.outputs"),
+    *(f"qtorch.api.{name}" for name in ("exporting", "solving", "trace")),
+    *("qtorch.experiments.registry", "qtorch.sweeps.outputs"),
 ]
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qtorch.api.exporting import export
-from qtorch.api.loading import evaluate
-from qtorch.api.predicting import predict
-from qtorch.api.show import show
+import qtorch
+from qtorch.api.exporting import predict
 from qtorch.api.solving import load_and_solve
 from qtorch.api.stored_settings import format_code_flags
 from qtorch.api.trace import trace
-from qtorch.api.training import train
 from qtorch.config.schema import Settings, serialize_settings
+from qtorch.errors import UsageError
 from qtorch.experiments.registry import EXPERIMENTS, run_experiment
-from qtorch.reporting.console import (
-    format_diagnosis,
-    format_scores,
-    format_summary,
-    format_table,
-    print_lines,
-    quote_argument,
-)
+from qtorch.reporting import console
+from qtorch.reporting.console import format_scores, print_lines, quote_argument
 from qtorch.reporting.layouts import create_layout
 from qtorch.reporting.offline_show import format_labelled_policy
 from qtorch.reporting.offline_summary import format_offline_summary
@@ -35,44 +26,40 @@ from qtorch.reporting.progress import ProgressObserver, show_progress
 from qtorch.reporting.tables import format_policy
 from qtorch.storage.run_directory import format_json
 from qtorch.sweeps.outputs import BEST, get_portable_settings
-from qtorch.sweeps.runner import sweep
 from qtorch.training.custom_code import EVALUATION_USES
+
+
+def _format_show_command(run: Path, settings: Settings) -> str:
+    flags = format_code_flags(serialize_settings(settings), EVALUATION_USES)
+    return f"  qtorch show {quote_argument(run)}{flags}"
 
 
 def run_train_command(**flags: Any) -> None:
     with show_progress("training") as update:
-        run = train(observers=[ProgressObserver(update)], **flags)
+        run = qtorch.train(observers=[ProgressObserver(update)], **flags)
     result, directory = run.result, Path(run)
-    print_lines(*(format_offline_summary if "data" in result else format_summary)(result))
+    print_lines(*(format_offline_summary if "data" in result else console.format_summary)(result))
     if result.get("state_kind") == "finite":
         print_lines("", format_labelled_policy(run.policy(), row_count=24))
     if run.layout and run.frames and run.env_spec.observations.finite:
-        learner_note = " of learner 0" if result["learners"] > 1 else ""
-        print_lines(
-            "",
-            f"Greedy policy{learner_note} ({run.layout.legend}):",
-            format_policy(run.layout, run.frames[-1].action, run.frames[-1].visits),
-        )
+        learner_note, frame = " of learner 0" * (result["learners"] > 1), run.frames[-1]
+        print_lines("", f"Greedy policy{learner_note} ({run.layout.legend}):")
+        print_lines(format_policy(run.layout, frame.action, frame.visits))
     if result["diagnosis"]:
-        print_lines("", "What went wrong:", *format_diagnosis(result))
-    code_flags = format_code_flags(serialize_settings(run.settings), EVALUATION_USES)
+        print_lines("", "What went wrong:", *console.format_diagnosis(result))
     logdir = directory.parent if directory.parent.name == "runs" else directory
-    print_lines(
-        "",
-        f"Saved in {directory}",
-        f"  tensorboard --logdir {quote_argument(logdir)}",
-        f"  qtorch show {quote_argument(directory)}{code_flags}",
-    )
+    print_lines("", f"Saved in {directory}", f"  tensorboard --logdir {quote_argument(logdir)}")
+    print_lines(_format_show_command(directory, run.settings))
 
 
 def run_eval_command(run: str, json: bool = False, **flags: Any) -> None:
-    result = evaluate(run, **flags)
+    result = qtorch.evaluate(run, **flags)
     lines = [format_json(result).rstrip()] if json else [f"{run} on {result['env']}", *format_scores(result)]
     print_lines(*lines)
 
 
 def run_export_command(run: str, out: str, **flags: Any) -> None:
-    print_lines(f"Saved in {export(run, out, **flags)}")
+    print_lines(f"Saved in {qtorch.export(run, out, **flags)}")
 
 
 def run_predict_command(**flags: Any) -> None:
@@ -96,7 +83,7 @@ def run_show_command(runs: list[str], **flags: Any) -> None:
     # Rendering needs no display or audio device, and pygame prints errors if it finds none.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    print_lines(show(*runs, **flags))
+    print_lines(qtorch.show(*runs, **flags))
 
 
 def run_trace_command(**flags: Any) -> None:
@@ -106,11 +93,10 @@ def run_trace_command(**flags: Any) -> None:
 
 def run_sweep_command(**flags: Any) -> None:
     with show_progress("sweeping") as update:
-        result = sweep(progress=lambda fraction: update(fraction, ""), **flags)
+        result = qtorch.sweep(progress=lambda fraction: update(fraction, ""), **flags)
     assert result.path is not None
     best_config = get_portable_settings(result.outcomes[0].configuration.get_plan().settings)
     code_flags = format_code_flags(serialize_settings(best_config))
-    show_flags = format_code_flags(serialize_settings(best_config), EVALUATION_USES)
     print_lines(
         result,
         "",
@@ -119,23 +105,12 @@ def run_sweep_command(**flags: Any) -> None:
         f"  qtorch train --config {quote_argument(result.path / 'config.toml')}{code_flags}",
         f"Training the best configuration again for {result.path / BEST} failed: {result.best_failure_reason}"
         if result.best_failure_reason
-        else f"  qtorch show {quote_argument(result.path / BEST)}{show_flags}",
+        else _format_show_command(result.path / BEST, best_config),
     )
 
 
 def run_experiment_command(name: str | None, **flags: Any) -> None:
+    if flags.get("seeds") == 1:
+        raise UsageError("--seeds must be at least 2, because an experiment reports intervals")
     header, *rows = ((key, function.__doc__ or "") for key, function in EXPERIMENTS.items())
-    print_lines(format_table(header, rows, left=2) if name is None else run_experiment(name, **flags))
-
-
-COMMANDS: dict[str, Callable[..., None]] = {
-    "train": run_train_command,
-    "eval": run_eval_command,
-    "export": run_export_command,
-    "predict": run_predict_command,
-    "solve": run_solve_command,
-    "show": run_show_command,
-    "trace": run_trace_command,
-    "sweep": run_sweep_command,
-    "experiment": run_experiment_command,
-}
+    print_lines(console.format_table(header, rows, left=2) if name is None else run_experiment(name, **flags))

@@ -1,6 +1,6 @@
 """The entry point. Exit status: 0 done, 2 the input is at fault, 130 interrupted."""
 
-__lazy_modules__ = ["qtorch.cli.commands"]
+__lazy_modules__ = ["qtorch.cli"]
 
 import gc
 import io
@@ -9,25 +9,19 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qtorch.cli.commands import COMMANDS
+from qtorch.cli import commands
 from qtorch.cli.parser import parse_arguments
-from qtorch.config.schema import FIELDS, parse_settings
-from qtorch.errors import UntrustedCodeError, UsageError
+from qtorch.errors import UsageError
 from qtorch.reporting.console import escape_control_characters, quote_argument
 
 
 def main(arguments: Sequence[str]) -> int:
     try:
         overrides = parse_arguments(arguments)
-        # Validate before torch is imported.
-        parse_settings({name: value for name, value in overrides.items() if name in FIELDS})
-        COMMANDS[overrides.pop("command")](**overrides)
+        getattr(commands, f"run_{overrides.pop('command')}_command")(**overrides)
     except UsageError as error:
-        message = str(error)
-        if isinstance(error, UntrustedCodeError) and error.flags:
-            message += (
-                f". If you trust it, run: qtorch {' '.join(map(quote_argument, [*arguments, *error.flags]))}"
-            )
+        command = " ".join(map(quote_argument, [*arguments, *error.flags]))
+        message = f"{error}. If you trust it, run: qtorch {command}" if error.flags else error
         print("error:", " ".join(escape_control_characters(message).splitlines()), file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:

@@ -63,6 +63,15 @@ class Settings:
     gamma: float = declare_setting(0.99, parse_fraction, "problem", "G", "the discount factor (default 0.99)",
         inherited=True)
 
+    data: str | None = declare_setting(None, parsing.parse_data, "logged data", "FILE",
+        "learn from the transitions in this CSV or Parquet file; --env then only evaluates the policy",
+        requires="data")
+    columns: dict[str, list[str]] | None = declare_setting(None, parsing.parse_columns, "logged data",
+        "ROLE=NAME[,...]", "the log's column names, such as state=x+y,action=order; repeatable", "--columns",
+        requires="log")
+    pessimism: float | None = declare_setting(None, make_number_parser(0, 1000), "logged data", "X",
+        "scales the penalty on rare actions (default 1, or selected on held-out rows)", requires="data")
+
     init: str | None = declare_setting(None, parsing.parse_run, "starting point", "RUN",
         "start from this run's values, with defaults for fine-tuning")
     demonstrations: str | None = declare_setting(None, parsing.parse_data, "starting point", "FILE",
@@ -80,7 +89,7 @@ class Settings:
     seeds: int = declare_setting(1, make_integer_parser(1, limits.LEARNERS), "budget", "L",
         "independent learners, trained together (default 1)")
     seed: int = declare_setting(0, make_integer_parser(0, 2**63 - 1), "budget", "K",
-        "the run's random seed (default 0)")
+        "the random seed (default 0)")
     stop_at: float | None = declare_setting(None, make_number_parser(), "budget", "R",
         "stop a learner once a sampled greedy evaluation averages R", requires="interaction")
 
@@ -96,32 +105,6 @@ class Settings:
         "epsilon decays linearly over this fraction of the budget", requires="interaction")
     epsilon_decay: float | None = declare_setting(None, parse_positive_fraction, "exploration schedule", "F",
         "instead, multiply epsilon by F after every episode", requires="interaction")
-
-    logs: int = declare_setting(100, make_integer_parser(1, 10**4), "measurement", "K",
-        "points on the training curves (default 100)")
-    evals: int = declare_setting(20, make_integer_parser(1, 10**4), "measurement", "K",
-        "greedy evaluations, spaced densely at the start (default 20, or 10 for mlp; "
-        "with --stop-at, 100 on a tensor environment)", requires="interaction")
-    eval_episodes: int | None = declare_setting(None, make_integer_parser(1, 10**6), "measurement", "K",
-        "episodes in each evaluation (on the Gymnasium backend, by default limited by a step budget)",
-        requires="interaction")
-    final_episodes: int | None = declare_setting(None, make_integer_parser(1, 10**6), "measurement", "K",
-        "episodes in the final evaluation", requires="env")
-    baseline: str | None = declare_setting(None, make_code_parser(), "measurement", "FILE.py:FUNCTION",
-        "your own rule, from observation to action, to score beside the policy", code="training",
-        requires="interaction")
-    keep_episodes: bool = declare_setting(False, parse_boolean, "measurement", "",
-        "keep every episode's return and length", requires="interaction")
-
-    device: str = declare_setting("cpu", str, "execution", "D", "cpu (default), cuda, cuda:1, mps, ...")
-    backend: str = declare_setting("auto", make_choice_parser("auto", "eager", "fused"), "execution",
-        "auto|eager|fused", "how steps execute (default auto: fused wherever it applies)")
-    compile: bool = declare_setting(False, parse_boolean, "execution", "",
-        "use torch.compile for steps that are not fused; on the CPU it needs a C++ compiler")
-    threads: int | None = declare_setting(None, make_integer_parser(1, 1024), "execution", "K",
-        "CPU threads (default: every core, if there is enough work)")
-    workers: bool = declare_setting(False, parse_boolean, "execution", "",
-        "run each Gymnasium environment in its own process", requires="interaction")
 
     alpha: float = declare_setting(1.0, parse_positive_fraction, "step size", "A",
         "the step size, or mlp's learning rate; constant unless --alpha-end is given")
@@ -226,14 +209,31 @@ class Settings:
     max_grad_norm: float = declare_setting(10.0, make_number_parser(0, above=True), "mlp", "X",
         "each learner's gradient is clipped to this norm")
 
-    data: str | None = declare_setting(None, parsing.parse_data, "logged data", "FILE",
-        "learn from the transitions in this CSV or Parquet file; --env then only evaluates the policy",
-        requires="data")
-    columns: dict[str, list[str]] | None = declare_setting(None, parsing.parse_columns, "logged data",
-        "ROLE=NAME[,...]", "the log's column names, such as state=x+y,action=order; repeatable", "--columns",
-        requires="log")
-    pessimism: float | None = declare_setting(None, make_number_parser(0, 1000), "logged data", "X",
-        "scales the penalty on rare actions (default 1, or selected on held-out rows)", requires="data")
+    logs: int = declare_setting(100, make_integer_parser(1, 10**4), "measurement", "K",
+        "points on the training curves (default 100)")
+    evals: int = declare_setting(20, make_integer_parser(1, 10**4), "measurement", "K",
+        "greedy evaluations, spaced densely at the start (default 20, or 10 for mlp; "
+        "with --stop-at, 100 on a tensor environment)", requires="interaction")
+    eval_episodes: int | None = declare_setting(None, make_integer_parser(1, 10**6), "measurement", "K",
+        "episodes in each evaluation (on the Gymnasium backend, by default limited by a step budget)",
+        requires="interaction")
+    final_episodes: int | None = declare_setting(None, make_integer_parser(1, 10**6), "measurement", "K",
+        "episodes in the final evaluation", requires="env")
+    baseline: str | None = declare_setting(None, make_code_parser(), "measurement", "FILE.py:FUNCTION",
+        "your own rule, from observation to action, to score beside the policy", code="training",
+        requires="interaction")
+    keep_episodes: bool = declare_setting(False, parse_boolean, "measurement", "",
+        "keep every episode's return and length", requires="interaction")
+
+    device: str = declare_setting("cpu", str, "execution", "D", "cpu (default), cuda, cuda:1, mps, ...")
+    backend: str = declare_setting("auto", make_choice_parser("auto", "eager", "fused"), "execution",
+        "auto|eager|fused", "how steps execute (default auto: fused wherever it applies)")
+    compile: bool = declare_setting(False, parse_boolean, "execution", "",
+        "use torch.compile for steps that are not fused; on the CPU it needs a C++ compiler")
+    threads: int | None = declare_setting(None, make_integer_parser(1, 1024), "execution", "K",
+        "CPU threads (default: every core, if there is enough work)")
+    workers: bool = declare_setting(False, parse_boolean, "execution", "",
+        "run each Gymnasium environment in its own process", requires="interaction")
 
     unused: frozenset[str] = field(default=frozenset(), repr=False)  # those that do not apply to the run
 

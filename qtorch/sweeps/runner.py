@@ -24,7 +24,7 @@ from qtorch.config.parsing import format_object_name, is_object_name, parse_lite
 from qtorch.config.schema import FIELDS, Overrides, format_flag, parse_settings
 from qtorch.config.toml_file import format_toml
 from qtorch.envs.fingerprint import compute_fingerprint, is_same_fingerprint
-from qtorch.errors import UntrustedCodeError, UsageError
+from qtorch.errors import UsageError
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.reporting.console import quote_argument
 from qtorch.storage.run_directory import (
@@ -192,7 +192,7 @@ def _restore_request(
     require_named_code(stored, overrides, directory)
     axes = parse_axes(vary or {name: map(parse_literal, texts) for name, texts in manifest["vary"].items()})
     if not vary and (code := _find_varied_code(axes)):
-        raise UntrustedCodeError(
+        raise UsageError(
             f"{directory} varies custom code ({', '.join(code)}), which qtorch imports only if you name it; "
             "give every --vary again",
             () if any(map(is_object_name, code)) else tuple(_list_vary_flags(axes)),

@@ -7,7 +7,7 @@ from qtorch.config.parsing import CodeUse, format_object_name, is_code, is_objec
 from qtorch.config.schema import CODE_SETTINGS, Overrides, format_flag
 from qtorch.envs.loading import refers_to_code
 from qtorch.envs.user_code import import_object
-from qtorch.errors import UntrustedCodeError, UsageError
+from qtorch.errors import UsageError
 
 TRAINING_USES: tuple[CodeUse, ...] = ("policy", "environment", "training")
 EVALUATION_USES: tuple[CodeUse, ...] = ("policy", "environment")
@@ -54,7 +54,7 @@ def require_named_code(
         names = [item for items in missing.values() for item in items]
         has_objects = any(map(is_object_name, names))
         keywords = f" (in Python, {' and '.join(f'{name}=' for name in missing)})" * has_objects
-        raise UntrustedCodeError(
+        raise UsageError(
             f"{source} names custom code ({', '.join(names)}), which qtorch imports only "
             f"if you name it; give {' and '.join(map(format_flag, missing))} again{keywords}",
             () if has_objects else list_code_flags(remaining, uses),
