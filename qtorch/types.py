@@ -36,6 +36,9 @@ class Transition(NamedTuple):
     terminated: Tensor  # do not bootstrap
     done: Tensor  # terminated or truncated
     next_mask: Tensor | None  # [L, N, A]: the actions allowed at next_observation
+    discount_sign: Any = (
+        1.0  # a factor of γ. In a game it is [L, N], and −1 where the other player moves next
+    )
 
 
 class TransitionBatch(NamedTuple):
@@ -44,7 +47,7 @@ class TransitionBatch(NamedTuple):
     observation: Tensor
     action: Tensor
     reward: Tensor  # r₁ + γ·r₂ + ... + γ^(k−1)·r_k
-    discount: Tensor  # γ^k, or 0 if the episode terminated
+    discount: Tensor  # γ^k, or 0 if the episode terminated; negative if a game's other player moves next
     next_observation: Tensor
     next_mask: Tensor | None = None  # [L, B, A]
     weight: Tensor | None = None  # of each sample's loss; the learner applies it
@@ -82,6 +85,12 @@ class StepBuffers(NamedTuple):
     episode_end: Tensor  # `done`, except where a batched environment cuts a fragment of an episode
     masks: Tensor | None  # [R, A], or None if every action is always allowed
     action_count: Static
+    discount_sign: Tensor | None = None  # only in a game
+
+    def get_discount_sign(self, lane: Value) -> Value:
+        if self.discount_sign is None:
+            return 1.0
+        return load(self.discount_sign, lane)
 
     def get_mask(self, lane: Value) -> Row:
         return gather_row(self.masks, load(self.mask_index, lane), self.action_count)
@@ -105,7 +114,8 @@ class StepBuffers(NamedTuple):
     def copy_transition(self, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> Transition:
         tensors = (self.previous_observation, self.action, self.reward, self.next_observation)
         copies = map(copy, (*tensors, self.terminated, self.done))
-        return Transition._make((*copies, None if self.masks is None else self.get_next_mask(None)))
+        next_mask = None if self.masks is None else self.get_next_mask(None)
+        return Transition._make((*copies, next_mask, self.get_discount_sign(None)))
 
 
 def create_step_buffers(
@@ -153,6 +163,7 @@ class Setup:
     network: Any = None  # the class or function that `settings.network` names
     loss: Loss | None = None  # the function that `settings.loss` names, unless it is built in
     initial_weights: StateDict | None = None  # each [1, ...]: where a fit on a log starts, with --init
+    is_game: bool = False  # whether each transition has its own `discount_sign`
 
     @property
     def learners(self) -> int:
@@ -291,6 +302,8 @@ class EnvSpec:
     build: Callable[[EnvRequest], VectorEnv]
     uses_gymnasium: bool = False  # stepped through Gymnasium, not as tensors
     is_batched: bool = False  # the user's own vector environment, whose steps cost as little as tensors'
+    is_game: bool = False  # two players take turns, and each reward is that of the player who moved
+    has_chance: bool = False  # whether a game's start or moves have random outcomes
     mdp: FiniteMDP | None = None
     # Whether terminating is a success: by final observation, [S]; always, [1]; or None if there is no goal.
     goals: Tensor | None = None

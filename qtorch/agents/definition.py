@@ -56,7 +56,9 @@ class AgentFactory:
     code: Mapping[str, Any] = field(default_factory=dict)  # those objects, by setting
     initial_weights: StateDict | None = None
 
-    def create_setup(self, gamma: Tensor, backend: Backend, masked: bool = False) -> Setup:
+    def create_setup(
+        self, gamma: Tensor, backend: Backend, masked: bool = False, is_game: bool = False
+    ) -> Setup:
         """gamma: [L, 1], on the agent's device."""
         random_stream = RandomStream(derive_seed(self.settings.seed), gamma.device)
         return Setup(
@@ -70,6 +72,7 @@ class AgentFactory:
             self.code.get("network"),
             self.code.get("loss"),
             self.initial_weights,
+            is_game,
         )
 
 

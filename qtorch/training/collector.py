@@ -85,7 +85,7 @@ class Collector:
         buffers, gamma = env.buffers, expand_setting(learner_configs, "gamma").float()
         self._shape = (len(gamma), settings.num_envs)
         self.setup = plan.agent_factory.create_setup(
-            gamma, create_backend(settings), buffers.masks is not None
+            gamma, create_backend(settings), buffers.masks is not None, plan.env_spec.is_game
         )
         self.agent = agent = plan.definition.build(self.setup)
         self._kernel_agent = agent if isinstance(agent, KernelAgent) and not self._observers else None

@@ -205,7 +205,7 @@ def replay_log(log: Transition, agent: Agent, setup: Setup, learner_configs: Seq
     step_count = -(-(setup.settings.demonstration_steps or row_count) // env_count)
     for index in range(step_count):
         rows = (offsets + (-1 - index if is_reversed else index)) % row_count
-        step = Transition._make(x[rows].to(setup.device) for x in log if x is not None)
+        step = Transition(*(x[rows].to(setup.device) for x in log if isinstance(x, Tensor)))
         done = step.done | is_reversed | (index == step_count - 1)
         agent.learn(
             step._replace(done=done, next_mask=step.next_mask if setup.masked else None), alpha, epsilon

@@ -32,6 +32,7 @@ def _create_replay(setup: Setup) -> ReplayBuffer:
         "n_step_decay": 1 / (_N_STEP_DECAY_FRACTION * vector_step_count),
         "steady_n_step": settings.steady_n_step,
         "masked": setup.masked,
+        "is_game": setup.is_game,
         "device": setup.device,
         "generator": setup.dice.generator,
         "backend": setup.backend,

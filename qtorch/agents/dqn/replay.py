@@ -55,6 +55,7 @@ class ReplayBuffer:
         n_step_decay: float = 0.0,
         steady_n_step: int = 1,
         masked: bool = False,
+        is_game: bool = False,
         device: torch.device | str = "cpu",
         generator: torch.Generator | None = None,
         backend: Backend | None = None,
@@ -90,6 +91,8 @@ class ReplayBuffer:
             "starts_segment": create_zeros(torch.bool, capacity),
             "is_outdated": create_zeros(torch.bool, capacity),
         }
+        if is_game:
+            self._fields |= {name: create_zeros(torch.bool, capacity) for name in ("player", "next_player")}
         flat_fields = {name: field.flatten(1) for name, field in self._fields.items()}
         if masked:
             self._fields["next_mask"] = ~create_zeros(torch.bool, capacity, action_count)
@@ -119,6 +122,7 @@ class ReplayBuffer:
             terminated=create_zeros(torch.bool),
             done=create_zeros(torch.bool),
             next_mask=~create_zeros(torch.bool, action_count) if masked else None,
+            discount_sign=create_zeros(torch.float32) if is_game else None,
         )
         self._writer = Writer(self._ring, _flatten(self._incoming), create_zeros(torch.bool))
         self._write = self._bind(Writer.write, self._writer)
@@ -146,6 +150,10 @@ class ReplayBuffer:
                 raise UsageError("this transition has a mask; create the ReplayBuffer with masked=True")
             # A terminal state may allow no action, and a loss must not get −∞ from it.
             torch.logical_or(step.next_mask, step.terminated.unsqueeze(-1), out=incoming.next_mask)
+        if incoming.discount_sign is not None:
+            incoming.discount_sign[:] = step.discount_sign
+        elif isinstance(step.discount_sign, Tensor):
+            raise UsageError("this transition is from a game; create the ReplayBuffer with is_game=True")
         self._writer.explored[:] = False if explored is None else explored
         self._write()
         self._is_empty = False

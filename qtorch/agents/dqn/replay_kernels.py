@@ -55,6 +55,14 @@ class Ring(NamedTuple):
     env_count: int
     column_count: int  # D
     action_count: int
+    player: Tensor | None = None  # this and the next are [L, N·T], in a game; only their changes matter
+    next_player: Tensor | None = None
+
+    def get_sign(self, first: Value, players: Value, row: Value) -> Value:
+        """Return 1 if `players` has at `row` the player who moved at the row `first`, and otherwise −1."""
+        if self.player is None:
+            return 1.0
+        return where(gather(self.player, first) == gather(players, row), 1.0, -1.0)
 
     def find_observation(self, lane: Value, position: Value) -> Value:
         return lane * self.observation_capacity + position % self.observation_capacity
@@ -96,6 +104,10 @@ class Writer(NamedTuple):
                 scatter(ring.terminated, row, load(step.terminated, lane))
                 scatter(ring.starts_segment, row, is_first | load(self.explored, lane))
                 scatter(ring.is_outdated, row, lane < 0)
+                if ring.player is not None:
+                    player = gather(ring.next_player, lane * ring.capacity + (step_count - 1) % ring.capacity)
+                    scatter(ring.player, row, player)
+                    scatter(ring.next_player, row, player ^ (load(step.discount_sign, lane) < 0.0))
                 reward = to_double(load(step.reward, lane))
                 add_to_learner(ring.reward_sum, learner, reward)
                 add_to_learner(ring.reward_square_sum, learner, reward * reward)
@@ -153,16 +165,16 @@ class Reader(NamedTuple):
                     length = accumulate_min(length, where(stops, column + 1, self.n_step))
                 reward, powers = to_float(length & 0), learner * (self.n_step + 1)
                 for column in iterate_columns(sample, self.n_step, length):
-                    term = gather(self.discounts, powers + column) * gather(
-                        ring.reward, ring.find_row(lane, start + column)
-                    )
+                    row = ring.find_row(lane, start + column)
+                    weight = gather(self.discounts, powers + column) * ring.get_sign(first, ring.player, row)
+                    term = weight * gather(ring.reward, row)
                     reward = accumulate_sum(reward, where(column < length, term, 0.0))
                 last = ring.find_row(lane, start + length - 1)
                 discount = where(gather(ring.terminated, last), 0.0, gather(self.discounts, powers + length))
                 store(self.rows, sample, first)
                 store(result.action, sample, gather(ring.action, first))
                 store(result.reward, sample, reward)
-                store(result.discount, sample, discount)
+                store(result.discount, sample, discount * ring.get_sign(first, ring.next_player, last))
                 source = ring.find_observation(lane, gather(ring.position, first))
                 next_source = ring.find_observation(lane, gather(ring.position, last) + 1)
                 copy_row(result.observation, sample, ring.observation, source, ring.column_count)

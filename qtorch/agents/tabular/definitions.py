@@ -58,7 +58,7 @@ def _get_table_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, An
     }
     if exploration == "count":
         defaults |= {"alpha": 0.1, "alpha_end": float(f"{min(0.0003, 300 / steps):.2g}")}
-        defaults |= {} if "alpha" in overrides else {"alpha_visits": 200.0, "centering": True}
+        defaults |= {} if "alpha" in overrides else {"alpha_visits": 200.0, "centering": not env_spec.is_game}
         # A change must lower the values of every state that leads to it, which single updates do slowly.
         defaults |= {"planning_steps": 4} if "init" in overrides else {}
         return defaults | {"epsilon_end": 0.2, "epsilon_fraction": 0.8}
@@ -114,6 +114,8 @@ def _validate(settings: Settings, env_spec: EnvSpec) -> None:
         raise UsageError("--max-states gives each observation its own row; drop --bins and --bounds")
     if (settings.bins or settings.bounds) and all(env_spec.observations.discrete):
         raise UsageError(f"--bins and --bounds are for continuous observations, and {env_spec.name} has none")
+    if settings.centering and env_spec.is_game:
+        raise UsageError("--centering would shift the values of both players of a game; use --no-centering")
     if settings.temperature is not None and settings.exploration != "boltzmann":
         raise UsageError(f"--temperature is for --exploration boltzmann, not {settings.exploration}")
 

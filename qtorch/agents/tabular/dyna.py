@@ -47,6 +47,7 @@ class TransitionLog(NamedTuple):
     terminated: Tensor
     previous_entries: Tensor  # the same pair's previous entry, or −1
     next_masks: Tensor | None  # [L·(capacity + 1), A]
+    discount_signs: Tensor | None  # [L, capacity + 1], in a game
     entry_counts: Tensor  # [L, 1]
     newest_entries: Tensor  # [L, S·A], −1 for a pair that was never visited
     cursors: Tensor  # [L, S·A]: the entry that planning uses next
@@ -74,6 +75,8 @@ class TransitionLog(NamedTuple):
             scatter(self.previous_entries, slot, where(active, gather(self.newest_entries, sample.pair), -1))
             store(self.lane_pairs, lane, sample.pair)
             store(self.lane_entries, lane, entry)
+            if self.discount_signs is not None:
+                scatter(self.discount_signs, slot, where(active, sample.discount_sign, 0.0))
             if self.next_masks is not None:
                 mask_index = load(buffers.next_mask_index, lane)
                 copy_row(self.next_masks, slot, buffers.masks, mask_index, self.action_count)
@@ -99,6 +102,9 @@ class TransitionLog(NamedTuple):
         slot = self.get_slot(learner, entry)
         store(self.lane_pairs, lane, pair)
         store(self.lane_entries, lane, where(entry >= oldest, gather(self.previous_entries, slot), -1))
+        discount_sign = 1.0
+        if self.discount_signs is not None:
+            discount_sign = gather(self.discount_signs, slot)
         return Sample(
             learner,
             pair // self.action_count - learner * self.state_count,
@@ -109,6 +115,7 @@ class TransitionLog(NamedTuple):
             gather_row(self.next_masks, slot, self.action_count),
             gather(self.terminated, slot),
             where(entry >= oldest, load(rates.alpha, learner), 0.0),
+            discount_sign,
         )
 
     def advance_cursors(self, batch: Batch) -> None:
@@ -131,6 +138,8 @@ class TransitionLog(NamedTuple):
         }
         if self.next_masks is not None:
             state["next_masks"] = self.next_masks.view(len(self.rewards), self.capacity + 1, -1)[:, used]
+        if self.discount_signs is not None:
+            state["discount_signs"] = self.discount_signs[:, used]
         return state
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -159,6 +168,7 @@ def create_transition_log(setup: Setup, state_count: int) -> TransitionLog:
         terminated=create_buffer(capacity + 1, False),
         previous_entries=create_buffer(capacity + 1, -1),
         next_masks=torch.ones(mask_shape, dtype=torch.bool, device=device) if setup.masked else None,
+        discount_signs=create_buffer(capacity + 1, 0.0) if setup.is_game else None,
         entry_counts=create_buffer(1),
         newest_entries=create_buffer(pair_count, -1),
         cursors=create_buffer(pair_count, -1),

@@ -128,6 +128,7 @@ class BehaviorPolicy(NamedTuple):
             buffers.get_next_mask(lane),
             load(buffers.terminated, lane),
             load(rates.alpha, learner),
+            buffers.get_discount_sign(lane),
         )
 
     def state_dict(self) -> StateDict:

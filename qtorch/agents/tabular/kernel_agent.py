@@ -33,6 +33,7 @@ class TabularAgent:
         return StepBuffers(
             step.observation, lanes, step.action, step.observation, step.reward, step.next_observation, lanes,
             step.terminated, step.done, step.done, masks, table.action_count,
+            step.discount_sign if isinstance(step.discount_sign, Tensor) else None,
         )  # fmt: skip
 
     def act(self, observation: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ class Dynamics(NamedTuple):
     outcome_successors: Tensor  # [1, E]: indices into `successor_rows`
     outcome_probabilities: Tensor  # [1, E]; 0 for termination, which has no successor value
     successor_rows: Tensor  # [1, R]
+    outcome_signs: Tensor | None = None  # [1, E]: the mean of `discount_sign`, in a game
 
 
 class _Sweep(NamedTuple):
@@ -74,6 +75,8 @@ def _run_sweep(sweep: _Sweep, batch: Batch) -> None:
     for outcome in iterate_lanes(batch, sweep.outcome_count):
         value = gather(sweep.successor_values, load(dynamics.outcome_successors, outcome))
         probability = load(dynamics.outcome_probabilities, outcome)
+        if dynamics.outcome_signs is not None:
+            value = value * load(dynamics.outcome_signs, outcome)
         scatter_add(sweep.expectations, load(dynamics.outcome_pairs, outcome), probability * value)
     for pair in iterate_lanes(batch, sweep.pair_count):
         expectation = load(sweep.expectations, pair)
@@ -105,14 +108,17 @@ class CountedModel:
     An outcome's key is pair·(S + 1) + s′, where s′ = S stands for termination.
     """
 
-    def __init__(self, state_count: int, action_count: int, device: torch.device) -> None:
+    def __init__(
+        self, state_count: int, action_count: int, device: torch.device, is_game: bool = False
+    ) -> None:
         self.state_count, self.action_count = state_count, action_count
         self.keys = torch.empty(0, dtype=torch.int64, device=device)
         self.counts = torch.empty(0, dtype=get_accumulator_dtype(device), device=device)
         self.reward_sums = self.counts.clone()
+        self.sign_sums = self.counts.clone() if is_game else None
 
-    def add(self, keys: Tensor, rewards: Tensor) -> None:
-        """keys, rewards: [B]."""
+    def add(self, keys: Tensor, rewards: Tensor, signs: Tensor | None = None) -> None:
+        """keys, rewards and, in a game, the discount's signs: [B]."""
         slots = torch.searchsorted(self.keys, keys)
         is_known = self.keys[slots.clamp(max=len(self.keys) - 1)] == keys if len(self.keys) else keys < 0
         if not is_known.all():
@@ -121,16 +127,21 @@ class CountedModel:
             zeros = self.counts.new_zeros(len(new_keys))
             self.counts = torch.cat([self.counts, zeros])[order]
             self.reward_sums = torch.cat([self.reward_sums, zeros])[order]
+            self.sign_sums = None if self.sign_sums is None else torch.cat([self.sign_sums, zeros])[order]
             slots = torch.searchsorted(self.keys, keys)
         self.counts.scatter_add_(0, slots, self.counts.new_ones(len(slots)))
         self.reward_sums.scatter_add_(0, slots, rewards.to(self.counts.dtype))
+        if self.sign_sums is not None and signs is not None:
+            self.sign_sums.scatter_add_(0, slots, signs.to(self.counts.dtype))
 
     def estimate_dynamics(self, learners: Tensor | None = None) -> Dynamics:
         """Return the maximum-likelihood dynamics of `learners`, a mask [L], or of all."""
         keys, counts, reward_sums, state_count = self.keys, self.counts, self.reward_sums, self.state_count
         keys_per_learner = state_count * self.action_count * (state_count + 1)
+        signs = None if self.sign_sums is None else (self.sign_sums / counts).float()[None]
         if learners is not None:
             selected = learners[keys // keys_per_learner]
+            signs = None if signs is None else signs[:, selected]
             keys, counts, reward_sums = keys[selected], counts[selected], reward_sums[selected]
         pairs, outcome_pairs = (keys // (state_count + 1)).unique_consecutive(return_inverse=True)
         next_states = keys % (state_count + 1)
@@ -141,14 +152,16 @@ class CountedModel:
         probabilities = (counts / visit_counts[outcome_pairs]).float() * (next_states < state_count)
         by_pair = (pairs, visit_counts, (reward_sums / visit_counts).float())
         by_outcome = (outcome_pairs, outcome_successors, probabilities)
-        return Dynamics._make(tensor[None] for tensor in (*by_pair, *by_outcome, successor_rows))
+        return Dynamics._make([*(tensor[None] for tensor in (*by_pair, *by_outcome, successor_rows)), signs])
 
     def state_dict(self) -> StateDict:
-        return {"keys": self.keys, "counts": self.counts, "reward_sums": self.reward_sums}
+        state = {"keys": self.keys, "counts": self.counts, "reward_sums": self.reward_sums}
+        return state if self.sign_sums is None else state | {"sign_sums": self.sign_sums}
 
     def load_state_dict(self, state: StateDict) -> None:
         self.keys = state["keys"].to(self.keys)
         self.counts, self.reward_sums = state["counts"].to(self.counts), state["reward_sums"].to(self.counts)
+        self.sign_sums = None if self.sign_sums is None else state["sign_sums"].to(self.counts)
 
 
 class CollectionKernel(NamedTuple):
@@ -160,6 +173,7 @@ class CollectionKernel(NamedTuple):
     td_errors: Tensor
     keys: Tensor  # [L, N·plan_every]: see CountedModel; −1 for an empty slot
     rewards: Tensor  # [L, N·plan_every]
+    signs: Tensor | None  # [L, N·plan_every], in a game
     positions: Tensor  # [L, N]
     capacity: int
     masks: Tensor | None  # [L·S + 1, A]: each state's latest mask; the last row absorbs terminal steps
@@ -176,9 +190,11 @@ class CollectionKernel(NamedTuple):
             slot, active = lane * self.capacity + load(self.positions, lane), sample.alpha > 0.0
             scatter(self.keys, slot, where(active, sample.pair * (table.state_count + 1) + outcome, -1))
             scatter(self.rewards, slot, where(active, sample.reward, 0.0))
+            if self.signs is not None:
+                scatter(self.signs, slot, sample.discount_sign)
             store(self.positions, lane, load(self.positions, lane) + 1)
             next_q = table.get_action_values(sample.learner, sample.next_state)
-            next_value = best_value(next_q, sample.next_mask)
+            next_value = best_value(next_q, sample.next_mask) * sample.discount_sign
             target = td_target(sample.reward, next_value, sample.terminated, load(self.gamma, sample.learner))
             store(self.td_errors, lane, target - gather(table.values, sample.pair))
             if self.policy.novelty is not None:
@@ -202,7 +218,7 @@ class ModelAgent(TabularAgent):
         advice = "lower --plan-every, --num-envs or --seeds"
         require_at_most(quantity, setup.learners * slot_count, limits.LOGGED_TRANSITIONS, advice)
         self._buffered_step_count = 0
-        self.model = CountedModel(indexer.state_count, setup.actions, setup.device)
+        self.model = CountedModel(indexer.state_count, setup.actions, setup.device, setup.is_game)
         self._masks = torch.ones(len(table.values) + 1, setup.actions, dtype=torch.bool, device=setup.device)
         self.td_errors = table.values.new_zeros(setup.learners, settings.num_envs)
         self.kernel = self._kernel = CollectionKernel(
@@ -212,6 +228,7 @@ class ModelAgent(TabularAgent):
             td_errors=self.td_errors,
             keys=torch.full((setup.learners, slot_count), -1, device=setup.device),
             rewards=table.values.new_zeros(setup.learners, slot_count),
+            signs=table.values.new_zeros(setup.learners, slot_count) if setup.is_game else None,
             positions=torch.zeros_like(self.policy.counters),
             capacity=settings.plan_every,
             masks=self._masks if setup.masked else None,
@@ -236,7 +253,8 @@ class ModelAgent(TabularAgent):
     def flush(self, learners: Tensor) -> None:
         """Count every buffered transition, and plan for `learners`, [L, 1]."""
         kernel, filled = self._kernel, self._kernel.keys >= 0
-        self.model.add(kernel.keys[filled], kernel.rewards[filled])
+        signs = None if kernel.signs is None else kernel.signs[filled]
+        self.model.add(kernel.keys[filled], kernel.rewards[filled], signs)
         for buffer, value in ((kernel.keys, -1), (kernel.rewards, 0), (kernel.positions, 0)):
             buffer.fill_(value)
         self._buffered_step_count = 0
@@ -266,7 +284,9 @@ class ModelAgent(TabularAgent):
             iterate(behavior_values, self._masks, rewards, discounts)
             return
         bonuses, zeros = compute_novelty_bonus(dynamics.visit_counts), torch.zeros_like(rewards)
-        iterate(novelty.table.values, self._masks, zeros, zeros + NOVELTY_DISCOUNT, bonuses)
+        unsigned = dynamics._replace(outcome_signs=None)  # both players of a game seek novelty
+        terms = (zeros, zeros + NOVELTY_DISCOUNT, bonuses)
+        run_sweeps(setup.backend, unsigned, novelty.table.values, self._masks, setup.settings.sweeps, *terms)
         tried = self._masks if setup.settings.init else tried  # the source's values are worth acting on
         iterate_on_tried_actions(behavior_values, rewards + self._estimate_noise()[learner] * bonuses, tried)
 
@@ -276,6 +296,7 @@ class ModelAgent(TabularAgent):
         pairs, next_states = model.keys // (table.state_count + 1), model.keys % (table.state_count + 1)
         learner = pairs // (table.state_count * table.action_count)
         next_values = table.values[learner * table.state_count + next_states % table.state_count].amax(1)
+        next_values = next_values if model.sign_sums is None else next_values * model.sign_sums / model.counts
         rewards, terminated = model.reward_sums / model.counts, next_states == table.state_count
         errors = td_target(rewards, next_values, terminated, gamma[learner]) - table.values.view(-1)[pairs]
         square_sums, counts = (
@@ -292,6 +313,7 @@ class ModelAgent(TabularAgent):
             "buffered_keys": kernel.keys,
             "buffered_rewards": kernel.rewards,
             "positions": kernel.positions,
+            **({} if kernel.signs is None else {"buffered_signs": kernel.signs}),
         }
 
     def state_dict(self) -> StateDict:

@@ -33,6 +33,7 @@ class Sample(NamedTuple):
     next_mask: Row
     terminated: Value
     alpha: Value  # 0 if nothing may be learned from it
+    discount_sign: Value  # see Transition
 
 
 def _average(first: Value, second: Value) -> Value:

@@ -75,7 +75,8 @@ class TemporalDifferenceKernel(NamedTuple):
 
         cell = (first_row + sample.state) * table.action_count + sample.action  # (s, a)
         next_value = self.compute_next_value(next_state)  # V(s′)
-        target = td_target(sample.reward, next_value, sample.terminated, load(self.gamma, sample.learner))
+        gamma = load(self.gamma, sample.learner) * sample.discount_sign
+        target = td_target(sample.reward, next_value, sample.terminated, gamma)
         error = target - gather(table.values, cell)  # r + γ·V(s′) − Q(s,a)
         updates.set_update(lane, cell, error, self.step_sizes.get_step_size(sample.pair, sample.alpha))
 
@@ -103,7 +104,7 @@ class TemporalDifferenceKernel(NamedTuple):
         if self.traces is None:  # ... before any writes it: Q(s,a) += α·error
             apply_td_updates(self.updates, batch)
         else:
-            self.traces.apply(batch, self.updates, self.step_sizes, buffers.done, rates)
+            self.traces.apply(batch, self.updates, self.step_sizes, buffers, rates)
         self.apply_statistics(batch)
         if self.transition_log is not None:
             self.transition_log.append(batch, self.policy, buffers, rates)

@@ -16,7 +16,7 @@ from qtorch.kernels.primitives import Batch, Value, gather, get_learner, iterate
 from qtorch.kernels.rows import Row, get_action_value
 from qtorch.kernels.targets import best_value
 from qtorch.kernels.updates import PendingUpdates, apply_td_updates, create_pending_updates
-from qtorch.types import Rates, Setup, StateDict
+from qtorch.types import Rates, Setup, StateDict, StepBuffers
 
 _NEGLIGIBLE_ELIGIBILITY = 1e-5
 _MAX_LENGTH = 1024
@@ -42,7 +42,9 @@ class EligibilityTraces(NamedTuple):
         store(self.newest_pairs, lane, pair)
         store(self.positions, lane, (load(self.positions, lane) + 1) % self.length)
 
-    def apply(self, batch: Batch, step: PendingUpdates, sizes: StepSizes, done: Tensor, rates: Rates) -> None:
+    def apply(
+        self, batch: Batch, step: PendingUpdates, sizes: StepSizes, buffers: StepBuffers, rates: Rates
+    ) -> None:
         """Q(s,a) += α·error·e(s,a) for each pair in the ring. `step` holds each lane's TD error."""
         for entry in iterate_lanes(batch, self.length):
             lane = entry // self.length
@@ -53,9 +55,12 @@ class EligibilityTraces(NamedTuple):
             survives = gather(self.continues, lane) & (pair != newest_pair)
             eligibility = where(is_newest, 1.0, where(survives, decayed, 0.0))
             store(self.pairs, entry, pair)
-            store(self.eligibilities, entry, where(gather(done, lane), 0.0, eligibility))
+            kept = where(gather(buffers.done, lane), 0.0, eligibility)
+            if buffers.discount_sign is not None:  # the next error is in the next player's terms
+                kept = kept * gather(buffers.discount_sign, lane)
+            store(self.eligibilities, entry, kept)
             cell = pair + gather(step.cells, lane) - newest_pair  # in the estimate that learns from this step
-            step_size = where(eligibility > 0.0, sizes.get_step_size(pair, load(rates.alpha, learner)), 0.0)
+            step_size = where(eligibility != 0.0, sizes.get_step_size(pair, load(rates.alpha, learner)), 0.0)
             self.updates.set_update(entry, cell, gather(step.errors, lane) * eligibility, step_size)
         apply_td_updates(self.updates, batch, self.length)
 
