@@ -25,7 +25,8 @@ class AveragingAgent:
     def learn(self, step, alpha, epsilon):
         cell = (self.learner, step.observation, step.action)
         next_value = qtorch.best_value(self.q_values(step.next_observation), step.next_mask)
-        error = qtorch.td_target(step.reward, next_value, step.terminated, self.setup.gamma) - self.q[cell]
+        gamma = self.setup.gamma * step.discount_sign  # negative where a game's other player moves next
+        error = qtorch.td_target(step.reward, next_value, step.terminated, gamma) - self.q[cell]
         active = (alpha > 0).float().expand_as(error)  # a learner that has finished gets alpha 0
         self.visit_counts.index_put_(cell, active, accumulate=True)
         self.q.index_put_(cell, active * error / self.visit_counts[cell].clamp(min=1).sqrt(), accumulate=True)

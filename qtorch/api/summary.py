@@ -10,6 +10,7 @@ from qtorch.evaluation.baselines import FinalEvaluation, evaluate_baselines
 from qtorch.evaluation.diagnostics import Evidence, diagnose
 from qtorch.evaluation.scoring import describe_optimum, describe_scores
 from qtorch.reporting.history import Frame
+from qtorch.training.best_response import evaluate_best_response
 from qtorch.training.log_trainer import LogTrainer
 from qtorch.training.plan import get_default_settings
 from qtorch.training.trainer import Trainer
@@ -64,8 +65,12 @@ def _describe_interaction(trainer: Trainer, curves: Curves, frames: Sequence[Fra
     result |= describe_optimum(env_spec, trainer.exact_evaluator)
     result |= describe_scores(trainer.final_metrics, trainer.evaluator.episode_counts[1])
     result["each_learner"]["steps"] = schedule.steps[:, 0].tolist()
-    result |= _describe_baselines(trainer)
-    result["diagnosis"] = diagnose(_collect_evidence(trainer, curves, frames, result))
+    if env_spec.is_game:  # the baselines and the diagnosis assume a single agent
+        policy = trainer.create_policy(int(trainer.failures.get_mask().byte().argmin()))
+        result |= evaluate_best_response(trainer.plan, policy, trainer.step)
+    else:
+        result |= _describe_baselines(trainer)
+        result["diagnosis"] = diagnose(_collect_evidence(trainer, curves, frames, result))
     if settings.max_states:
         result["seen_states"] = trainer.env.get_wrapper_state()[STATE_KEY].shape[1]
         if result["seen_states"] == settings.max_states:

@@ -43,6 +43,7 @@ def trace(updates: int = 8, **flags: Any) -> Iterator[str]:
             old_value, new_value = float(previous_q[state, action]), float(q[state, action])
             mask = None if step.next_mask is None else step.next_mask[0, 0]
             next_value = 0.0 if step.terminated else float(best_value(previous_q[next_state], mask))
+            next_value *= float(step.discount_sign) if next_value else 1
             previous_q[state, action] = new_value
             if number > updates and new_value == old_value:
                 skipped_count += 1

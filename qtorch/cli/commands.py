@@ -2,7 +2,7 @@
 
 __lazy_modules__ = [
     *(f"qtorch.api.{name}" for name in ("exporting", "solving", "trace")),
-    *("qtorch.experiments.registry", "qtorch.sweeps.outputs"),
+    *("qtorch.experiments.registry", "qtorch.sweeps.outputs", "qtorch.cli.play"),
 ]
 
 import os
@@ -14,6 +14,7 @@ from qtorch.api.exporting import predict
 from qtorch.api.solving import load_and_solve
 from qtorch.api.stored_settings import format_code_flags
 from qtorch.api.trace import trace
+from qtorch.cli.play import play
 from qtorch.config.schema import Settings, serialize_settings
 from qtorch.errors import UsageError
 from qtorch.experiments.registry import EXPERIMENTS, run_experiment
@@ -29,9 +30,9 @@ from qtorch.sweeps.outputs import BEST, get_portable_settings
 from qtorch.training.custom_code import EVALUATION_USES
 
 
-def _format_show_command(run: Path, settings: Settings) -> str:
+def _format_show_command(run: Path, settings: Settings, command: str = "show") -> str:
     flags = format_code_flags(serialize_settings(settings), EVALUATION_USES)
-    return f"  qtorch show {quote_argument(run)}{flags}"
+    return f"  qtorch {command} {quote_argument(run)}{flags}"
 
 
 def run_train_command(**flags: Any) -> None:
@@ -49,13 +50,17 @@ def run_train_command(**flags: Any) -> None:
         print_lines("", "What went wrong:", *console.format_diagnosis(result))
     logdir = directory.parent if directory.parent.name == "runs" else directory
     print_lines("", f"Saved in {directory}", f"  tensorboard --logdir {quote_argument(logdir)}")
-    print_lines(_format_show_command(directory, run.settings))
+    print_lines(_format_show_command(directory, run.settings, "play" if run.env_spec.is_game else "show"))
 
 
 def run_eval_command(run: str, json: bool = False, **flags: Any) -> None:
     result = qtorch.evaluate(run, **flags)
     lines = [format_json(result).rstrip()] if json else [f"{run} on {result['env']}", *format_scores(result)]
     print_lines(*lines)
+
+
+def run_play_command(**flags: Any) -> None:
+    play(**flags)
 
 
 def run_export_command(run: str, out: str, **flags: Any) -> None:

@@ -38,6 +38,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--vary KEY=A,B,C": {"help": "values of a setting, or of env.KEY; repeatable", "action": "append"},
     "--jobs K": {"help": "worker processes (default: at most one for each core)", "type": int},
     "--scheduler ADDRESS": {"help": "run on a Dask cluster, such as tcp://host:8786"},
+    "--second": {"help": "let the policy move first"},
     "--full": {"help": "as many runs as the book used"},
     "--seeds L": {"help": "the number of learners to average"},
 }
@@ -59,6 +60,11 @@ COMMANDS = {
         "RUN [RUN ...] [flags]",
         "print and draw a run, or compare several on one plot",
         ["runs RUN", "--out DIR", *_POLICY, *_ENVIRONMENT],
+    ),
+    "play": Command(
+        "RUN [flags]",
+        "play a match against the policy of a two-player game",
+        ["run RUN", "--second", "seed", *_POLICY, *_ENVIRONMENT],
     ),
     "export": Command("RUN --out FILE [flags]", "write a run's policy as .onnx or .csv", _OUTPUT_FILE),
     "predict": Command(

@@ -26,6 +26,7 @@ class EnvConstructor:
     observations: Observations
     actions: Actions
     masked: bool
+    is_game: bool = False
 
 
 def _is_based_on_gymnasium_env(env: gymnasium.Env) -> bool:
@@ -64,7 +65,7 @@ class EncodedEnv:
         return self._read_observation(observation), mask
 
     def step(self, action: int) -> tuple[Any, ...]:
-        """Return next_observation, next_mask, reward, terminated, done, observation, mask and error."""
+        """Return the next observation and mask, reward, sign, terminated, done, observation, mask, error."""
         reward: Any
         observation, reward, terminated, truncated, info = self.env.step(self._decode(action))
         if type(observation) is not int or not 0 <= observation < self._index_count:
@@ -72,9 +73,10 @@ class EncodedEnv:
         mask = self._read_mask(info, terminated) if "action_mask" in info else True
         if type(reward) not in _NUMBER_TYPES or not -3e38 < reward < 3e38:
             reward = self._read_reward(reward)
+        sign = info.get("discount_sign", 1.0)
         if terminated or truncated:
-            return observation, mask, reward, bool(terminated), True, *self.reset(None), self._error
-        return observation, mask, reward, False, False, observation, mask, self._error
+            return observation, mask, reward, sign, bool(terminated), True, *self.reset(None), self._error
+        return observation, mask, reward, sign, False, False, observation, mask, self._error
 
     def _read_observation(self, observation: Any) -> Any:
         try:
@@ -165,7 +167,7 @@ class WorkerEnv(WorkerProcess):
         return self._receive_or((0, True))
 
     def step(self, action: int) -> tuple[Any, ...]:
-        return self._receive_or(None) or (0, True, 0.0, True, True, 0, True, self._error)
+        return self._receive_or(None) or (0, True, 0.0, 1.0, True, True, 0, True, self._error)
 
     def get_statistics(self) -> Statistics:
         if self._statistics and not self.pending_count:

@@ -12,15 +12,16 @@ from functools import partial
 from itertools import batched
 from typing import Any, ClassVar, cast
 
-import gymnasium
 import numpy as np
 import torch
+from gymnasium.wrappers import TransformObservation
 from torch import Tensor
 
 from qtorch.config import limits
 from qtorch.envs.encoded_env import EncodedEnv, EnvConstructor, WorkerEnv, call_env, seed_global_generators
+from qtorch.envs.games import Opponent, Strategy
 from qtorch.envs.user_code import serialize
-from qtorch.envs.wrappers import STATE_KEY, SeenStates, merge_statistics
+from qtorch.envs.wrappers import STATE_KEY, SeenStates, apply_wrapper, merge_statistics
 from qtorch.errors import UsageError
 from qtorch.kernels.random import derive_seed
 from qtorch.types import (
@@ -126,11 +127,19 @@ class HostEnv(VectorEnv):
 class GymnasiumVectorEnv(HostEnv):
     def __init__(self, constructor: EnvConstructor, request: EnvRequest) -> None:
         super().__init__(constructor, request._replace(device=torch.device("cpu")))
-        host = self.buffers
+        sign = torch.ones_like(self.buffers.reward)
+        host = self.buffers._replace(discount_sign=sign if constructor.is_game else None)
         fields: list[Any] = [x.to(request.device) if isinstance(x, Tensor) else x for x in host]
         self.buffers, self._host_action = StepBuffers(*fields), host.action
         self._device_copies = [(copy, x) for copy, x in zip(fields, host, strict=True) if copy is not x]
-        outputs = (host.previous_observation, host.next_observation, host.reward, host.terminated, host.done)
+        outputs = (
+            host.previous_observation,
+            host.next_observation,
+            host.reward,
+            host.terminated,
+            host.done,
+            sign,
+        )
         self._action, self._observation = _create_view(host.action), _create_view(host.observation)
         self._outputs = (self._observation, *map(_create_view, outputs))
         self._masks = None if host.masks is None else host.masks.numpy().reshape(2, len(self._action), -1)
@@ -185,7 +194,7 @@ class GymnasiumVectorEnv(HostEnv):
     def step_on_host(self, enabled: Any = None) -> None:
         if self._device_copies:
             self._host_action.copy_(self.buffers.action)
-        observation, previous_observation, next_observation, reward, terminated, done = self._outputs
+        observation, previous_observation, next_observation, reward, terminated, done, sign = self._outputs
         previous_observation[:] = observation
         action = self._action
         if self._workers:
@@ -201,7 +210,7 @@ class GymnasiumVectorEnv(HostEnv):
                 if enabled is not None and not enabled[lane]:
                     continue
                 (
-                    next_observation[lane], next_mask, reward[lane], terminated[lane], done[lane],
+                    next_observation[lane], next_mask, reward[lane], sign[lane], terminated[lane], done[lane],
                     observation[lane], mask, error,
                 ) = step(action[lane])  # fmt: skip
                 if self._masks is not None:
@@ -252,10 +261,27 @@ def _index_states(step: Callable[[int], tuple], seen_states: SeenStates) -> Call
     get_index = seen_states.get_index
 
     def step_with_indices(action: int) -> tuple:
-        next_key, next_mask, reward, terminated, done, key, mask, error = step(action)
-        return get_index(next_key), next_mask, reward, terminated, done, get_index(key), mask, error
+        next_key, *outcome, key, mask, error = step(action)
+        return get_index(next_key), *outcome, get_index(key), mask, error
 
     return step_with_indices
+
+
+def get_constructor(env_spec: EnvSpec) -> EnvConstructor:
+    """`env_spec` runs on this backend."""
+    return cast(partial, env_spec.build).args[0]
+
+
+def wrap_instances(env_spec: EnvSpec, wrapper: Callable[[Any], Any], **changes: Any) -> EnvSpec:
+    """Put `wrapper` around each instance and its time limit. `changes` apply to the constructor too."""
+    constructor = get_constructor(env_spec)
+    wrapped = replace(constructor, factory=partial(apply_wrapper, wrapper, constructor.factory), **changes)
+    return replace(env_spec, build=partial(GymnasiumVectorEnv, wrapped), **changes)
+
+
+def add_opponent(env_spec: EnvSpec, side: int, strategy: Strategy | None = None) -> EnvSpec:
+    """Return a game as the problem of one player; see Opponent."""
+    return wrap_instances(env_spec, partial(Opponent, side=side, strategy=strategy), is_game=False)
 
 
 def index_seen_states(env_spec: EnvSpec, max_states: int | None) -> EnvSpec:
@@ -265,7 +291,7 @@ def index_seen_states(env_spec: EnvSpec, max_states: int | None) -> EnvSpec:
     if not env_spec.uses_gymnasium:
         raise UsageError(f"--max-states is for the Gymnasium backend; {env_spec.name} runs as tensors")
     observations = (env_spec.observations.source or env_spec.observations).index_seen_states(max_states)
-    constructor = replace(cast(partial, env_spec.build).args[0], observations=observations)
+    constructor = replace(get_constructor(env_spec), observations=observations)
     return replace(env_spec, observations=observations, build=partial(GymnasiumVectorEnv, constructor))
 
 
@@ -273,10 +299,4 @@ def record_observations(env_spec: EnvSpec, record: Callable[[Any], Any]) -> EnvS
     """Pass each raw observation to `record`, if the environment runs on this backend."""
     if not env_spec.uses_gymnasium:
         return env_spec
-    constructor = cast(partial, env_spec.build).args[0]
-
-    def create_env(time_limit: int | None) -> gymnasium.Env:
-        env = constructor.factory(time_limit)
-        return gymnasium.wrappers.TransformObservation(env, lambda raw: record(raw) or raw, None)
-
-    return replace(env_spec, build=partial(GymnasiumVectorEnv, replace(constructor, factory=create_env)))
+    return wrap_instances(env_spec, lambda env: TransformObservation(env, lambda x: record(x) or x, None))

@@ -23,9 +23,16 @@ from qtorch.config.parsing import read_text, require_known
 from qtorch.config.schema import Settings
 from qtorch.envs.batched_env import BatchedEnv
 from qtorch.envs.dynamics import create_finite_spec
-from qtorch.envs.encoded_env import EnvConstructor
+from qtorch.envs.encoded_env import EncodedEnv, EnvConstructor
 from qtorch.envs.fingerprint import compute_fingerprint
-from qtorch.envs.gymnasium_env import GymnasiumVectorEnv, isolate_global_generators
+from qtorch.envs.game_probe import probe_game
+from qtorch.envs.games import Game, create_env, has_player
+from qtorch.envs.gymnasium_env import (
+    GymnasiumVectorEnv,
+    get_constructor,
+    isolate_global_generators,
+    wrap_instances,
+)
 from qtorch.envs.recognition import create_tensor_spec, get_family
 from qtorch.envs.user_code import BUILT_IN_PACKAGES, get_signature, import_module, import_object
 from qtorch.envs.wrappers import create_wrapped_env, get_time_limit, parse_wrappers
@@ -106,7 +113,7 @@ def _read_map_file(env: str) -> str:
 def _resolve_creator(name: str, creator: Callable, arguments: dict[str, Any]) -> Source:
     batch_size = {"num_envs": 1} if "num_envs" in _get_parameters(creator).keys() - arguments.keys() else {}
     _check_arguments(creator, arguments | batch_size)
-    factory = partial(creator, **arguments, **batch_size)
+    factory = partial(create_env, creator, **arguments, **batch_size)
     return Source(name, factory, creator, arguments, is_batched=bool(batch_size))
 
 
@@ -206,6 +213,7 @@ def load_env(overrides: Mapping[str, Any]) -> EnvSpec:
         _release_instance(instance)
         if second_spec.fingerprint != behavior_digest:  # the seed does not determine the steps
             behavior_digest = ""
+    env_spec = _inspect_game(env_spec) if env_spec.is_game else env_spec
     keeps_returns = not overrides.get("wrappers") and not overrides.get("reset_options")
     keeps_returns &= overrides.get("max_episode_steps") in (None, env_spec.time_limit)
     return replace(
@@ -285,15 +293,23 @@ def _inspect_env(source: Source, wrappers: list[Callable], previous: Callable) -
     if not (env_spec := create_tensor_spec(env, fields)):
         env_class = BatchedEnv if (is_batched := source.is_batched) else GymnasiumVectorEnv
         factory = source.factory if is_batched else partial(create_wrapped_env, source.factory, wrappers)
-        constructor = EnvConstructor(factory, observations, actions, _check_interface(env, source, actions))
-        digest = _hash_rollout(env_class, replace(constructor, factory=lambda *_, **__: env))
+        info = _check_interface(env, source, actions)
+        if is_batched and np.ndim(info.get("player")) == 1:
+            raise UsageError(f"{source.name} is a batched game; self-play needs the class of a single game")
+        fields["is_game"] = has_player(info)
+        constructor = EnvConstructor(factory, observations, actions, "action_mask" in info)
+        digest = (
+            ""
+            if has_player(info)
+            else _hash_rollout(env_class, replace(constructor, factory=lambda *_, **__: env))
+        )
         fields |= {"uses_gymnasium": not is_batched, "is_batched": is_batched, "fingerprint": digest}
         env_spec = EnvSpec(build=partial(env_class, constructor), **fields)
     return env_spec, weakref.ref(env.unwrapped)
 
 
-def _check_interface(env: gymnasium.Env, source: Source, actions: Actions) -> bool:
-    """Check that `env` has Gymnasium's interface and not Gym's. Return whether it gives action masks."""
+def _check_interface(env: gymnasium.Env, source: Source, actions: Actions) -> dict[str, Any]:
+    """Check that `env` has Gymnasium's interface and not Gym's. Return the info of `reset`."""
     name = source.name
     try:
         get_signature(env.unwrapped.reset).bind(seed=0, options=None)
@@ -303,14 +319,35 @@ def _check_interface(env: gymnasium.Env, source: Source, actions: Actions) -> bo
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise UsageError(f"{name}: reset() must return (observation, info), as in Gymnasium")
     has_masks = "action_mask" in result[1]
-    if source.is_batched:
-        return has_masks
+    if source.is_batched or has_player(result[1]):
+        return result[1]
     allowed = np.flatnonzero(actions.flatten_mask(result[1]["action_mask"]) if has_masks else 1)
     if len(allowed):
         step = env.step(actions.decode(int(allowed[0])))
         if not (isinstance(step, tuple) and len(step) == 5 and isinstance(step[4], dict)):
             raise UsageError(f"{name}: step() must return (observation, reward, terminated, truncated, info)")
-    return has_masks
+    return result[1]
+
+
+@isolate_global_generators(0)
+def _inspect_game(env_spec: EnvSpec) -> EnvSpec:
+    """If the player never changes, the environment has its own opponent, and is no game here."""
+    constructor = get_constructor(env_spec)
+    with closing(game := Game(constructor.factory(env_spec.time_limit))):
+        masked = "action_mask" in game.reset(seed=0)[1]
+        constructor = EnvConstructor(
+            lambda _: game, Observations.of(game.observation_space), env_spec.actions, masked
+        )
+        properties = probe_game(EncodedEnv(constructor, None), env_spec.actions.size)
+    if not properties.has_two_players:
+        return replace(env_spec, is_game=False)
+    wrapper = partial(Game, appends_player=properties.needs_player)
+    observations = Observations.of(wrapper(game.env).observation_space)
+    env_spec = replace(
+        env_spec, build=partial(GymnasiumVectorEnv, replace(get_constructor(env_spec), masked=masked))
+    )
+    env_spec = wrap_instances(env_spec, wrapper, observations=observations, is_game=True)
+    return replace(env_spec, has_chance=properties.has_chance, render_modes=())
 
 
 def _hash_rollout(env_class: Any, constructor: EnvConstructor) -> str:

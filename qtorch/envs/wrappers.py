@@ -131,6 +131,10 @@ def create_wrapped_env(factory: Callable, wrappers: list[Callable], time_limit: 
     return set_time_limit(env, time_limit)
 
 
+def apply_wrapper(wrapper: Callable, factory: Callable, time_limit: int | None) -> gymnasium.Env:
+    return wrapper(factory(time_limit))
+
+
 def _find_normalizers(env: gymnasium.Env) -> Iterator[tuple[Any, Any]]:
     """Yield each normalizing wrapper, with its RunningMeanStd.
 

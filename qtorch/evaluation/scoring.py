@@ -52,6 +52,9 @@ def describe_scores(metrics: Metrics, episode_count: int) -> dict[str, Any]:
     """Return the means over the learners that did not fail, and each learner's own scores."""
     scores = {key: metrics[tag] for tag, key in _RESULT_KEYS.items() if tag in metrics}
     each_learner = {key: values.tolist() for key, values in scores.items()}
-    means = {key: float(values.nanmean()) for key, values in scores.items()}
+    means: dict[str, Any] = {key: float(values.nanmean()) for key, values in scores.items()}
     interval = compute_interval(metrics, episode_count)
+    for tag in filter(lambda tag: tag.startswith("versus_random/"), metrics):
+        opponent, side, outcome = tag.split("/")
+        means.setdefault(opponent, {}).setdefault(side, {})[outcome] = float(metrics[tag].nanmean())
     return means | {"greedy_interval": interval, "eval_episodes": episode_count, "each_learner": each_learner}

@@ -47,7 +47,8 @@ class Policy:
         """Start an episode. It matters only after `--memory`."""
         self._summary, self._action = torch.zeros(len(self.observations.low)), -1
 
-    def _encode(self, observation: Any) -> int | np.ndarray:
+    def _encode(self, observation: Any, player: int | None = None) -> int | np.ndarray:
+        observation = self.observations.add_player(observation, player)
         if self.memory is not None and (space := self.observations.current):
             encoded = torch.as_tensor(space.encode(observation, strict=False))
             return self.memory.advance(self._summary, torch.tensor(self._action), encoded).numpy()
@@ -55,18 +56,24 @@ class Policy:
             return self.observations.encode(observation, strict=False)
         return self.seen_states.get_index(self.seen_states.source.encode_key(observation, strict=False))
 
-    def has_row(self, observation: Any) -> bool:
+    def has_row(self, observation: Any, player: int | None = None) -> bool:
         """Return False if a table with `max_states` gave `observation` no row of its own in training."""
-        return self.seen_states is None or self._encode(observation) != 0
+        return self.seen_states is None or self._encode(observation, player) != 0
 
     def restore_wrappers(self, env: gymnasium.Env) -> gymnasium.Env:
         """Give the normalizing wrappers of `env` their statistics from training, frozen. Return `env`."""
         load_statistics(env, {name: x[0].numpy() for name, x in self.wrapper_state.items()}, frozen=True)
         return env
 
-    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """Return the action for `env.step`, among those in `action_mask`."""
-        encoded = self._encode(observation)
+    def __call__(self, observation: Any, action_mask: Any = None, player: int | None = None) -> Any:
+        """Return the action for `env.step`, among those in `action_mask`. Some games need `player`."""
+        if (
+            action_mask is None
+            and isinstance(observation, dict)
+            and ["action_mask"] not in self.observations.paths
+        ):
+            action_mask = observation.get("action_mask")  # as in PettingZoo
+        encoded = self._encode(observation, player)
         key = encoded if action_mask is None and isinstance(encoded, int) else None
         if key in self._cached_actions:
             return self.actions.decode(self._cached_actions[key])
@@ -142,14 +149,14 @@ class Policy:
         with torch.no_grad():
             return self.q_function(torch.from_numpy(np.asarray(encoded)[None, None]).to(self.device))[0, 0]
 
-    def q_values(self, observation: Any) -> Tensor:
+    def q_values(self, observation: Any, player: int | None = None) -> Tensor:
         """Return [A]."""
-        return self._compute_q_values(self._encode(observation))
+        return self._compute_q_values(self._encode(observation, player))
 
     @torch.no_grad()
-    def quantiles(self, observation: Any) -> Tensor:
+    def quantiles(self, observation: Any, player: int | None = None) -> Tensor:
         """Return the quantiles of each action's discounted return, [A, K], in ascending order."""
-        inputs = torch.as_tensor(self._encode(observation), device=self.device)[None, None]
+        inputs = torch.as_tensor(self._encode(observation, player), device=self.device)[None, None]
         compute = getattr(self.q_function, "quantiles", None)
         if compute is None or (values := compute(inputs)).shape[-1] == 1:
             raise UsageError("quantiles() needs a network that was trained with --loss quantile")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 BASELINE_LABELS = {"random": "random policy", "constant": "best constant", "custom": "your rule"}
+_OPPONENT_LABELS = {"random": "vs random", "best_response": "vs response"}
 
 
 def escape_control_characters(text: object) -> str:
@@ -64,9 +65,18 @@ def format_scores(result: Mapping[str, Any]) -> list[str]:
         rows.append(("optimum", f"{result['optimal_return']:.5g}{note} within {result['horizon']:,} steps"))
     if "greedy_return" in result:
         note = f" over {result['eval_episodes']:,} episodes"
-        note += "" if "optimal_return" in result else f" of at most {result['horizon']:,} steps"
+        note += " against a random player" * ("versus_random" in result)
+        note += (
+            ""
+            if "versus_random" in result or "optimal_return" in result
+            else f" of at most {result['horizon']:,} steps"
+        )
         note += _format_interval(result.get("greedy_interval"))
         rows.append(("greedy return", format_mean("greedy_return") + note))
+    for opponent in ("random", "best_response"):
+        for index, (side, outcomes) in enumerate(result.get(f"versus_{opponent}", {}).items()):
+            text = ", ".join(f"{outcomes[name]:6.1%} {name}" for name in ("wins", "draws", "losses"))
+            rows.append(("" if index else _OPPONENT_LABELS[opponent], f"moving {side + ':':<7} {text}"))
     for name, value in result.get("baselines", {}).items():
         note = f", always action {result['constant_action']}" if name == "constant" else ""
         interval = _format_interval(result.get("baseline_intervals", {}).get(name))

@@ -83,7 +83,7 @@ class _Axis(NamedTuple):
 def create_layout(env_spec: EnvSpec, settings: Settings) -> StateLayout | None:
     """Return None for observations that are too many to list, unbounded, or continuous in three axes."""
     space, family, action_count = env_spec.observations, env_spec.family, env_spec.actions.size
-    if space.size > limits.MAP_CELLS or space.source is not None:
+    if space.size > limits.MAP_CELLS or space.source is not None or env_spec.is_game:
         return None
     states, axes = torch.arange(space.size), _create_axes(space, settings)
     symbols = [",".join(label.split()).replace("[,", "[") for label in env_spec.action_labels]

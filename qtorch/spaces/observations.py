@@ -27,6 +27,7 @@ _MAX_PYTHON_COLUMNS = 12  # up to here, a comparison of lists is faster than Num
 _INTEGER_LIMITS = (-(2.0**63), -(2.0**31), 2.0**31 - 1, 2.0**32 - 1, 2.0**63, 2.0**64)
 Path = list[str | int]
 _MIN_IMAGE_SIZE = 5
+PLAYER_KEY = "player_to_move"  # the last entry of the observation, in a game that needs the player
 
 
 def _walk_leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any, Any, Any, Any]]:
@@ -135,6 +136,16 @@ class Observations:
         """Return each column's stride in a finite space's state index, its levels and its lowest value."""
         strides = [math.prod(self.levels[column + 1 :]) for column in range(len(self.levels))]
         return [strides, self.levels, [int(low) for low in self.low]]
+
+    def add_player(self, raw: Any, player: int | None) -> Any:
+        """Return a game's own observation with its player, if this space has a column for that."""
+        if (self.source or self).paths[-1:] != [[PLAYER_KEY]] or (
+            isinstance(raw, Mapping) and PLAYER_KEY in raw
+        ):
+            return raw
+        if player is None:
+            raise UsageError('this game\'s observation does not tell the player; pass player=info["player"]')
+        return {"state": raw, PLAYER_KEY: player}
 
     @property
     def is_array(self) -> bool:

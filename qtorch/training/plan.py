@@ -83,6 +83,7 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
         return replace(_create_log_plan(overrides, code), source=source_path)
     definition = _select_agent(overrides, code)
     env_spec = env_spec or load_env(overrides)
+    _check_game(overrides, env_spec)
     env_spec = add_memory(env_spec) if overrides.get("memory") else env_spec
     values, demonstrations = name_objects(overrides), None
     if source and not source.is_from_log:
@@ -108,6 +109,7 @@ def _create_log_plan(overrides: Overrides, code: Mapping[str, Any]) -> Plan:
     definition, adapter, time_limit = _select_agent(values, code), None, None
     if "env" in overrides:
         adapter = EnvAdapter(load_env(overrides), dataset.observations, dataset.actions, overrides)
+        _check_game(overrides, adapter.env_spec)
         values, time_limit = values | _describe_env(adapter.env_spec), adapter.env_spec.time_limit
     spaces = (dataset.observations, dataset.actions)
     env_spec = EnvSpec(dataset.name, "data", *spaces, time_limit, NotImplemented, uses_gymnasium=True)
@@ -143,6 +145,15 @@ def _select_agent(overrides: Overrides, code: Mapping[str, Any]) -> AgentDefinit
         except TypeError as error:
             raise UsageError(f"{definition.name}(setup, ...): {error}; check --agent-arg") from None
     return definition
+
+
+def _check_game(overrides: Overrides, env_spec: EnvSpec) -> None:
+    for name in filter(overrides.get, ("memory", "baseline")) if env_spec.is_game else ():
+        raise UsageError(f"{format_flag(name)} does not apply to a two-player game, such as {env_spec.name}")
+    if env_spec.is_game and overrides.keys() & {"data", "demonstrations"}:
+        raise UsageError(
+            f"a log does not record the player, so it cannot be used with the game {env_spec.name}"
+        )
 
 
 def _check_combination(overrides: Overrides) -> None:

@@ -237,7 +237,7 @@ class Trainer:
         speed = (step_count - self._logged_step_count) / max(self.seconds - self._logged_seconds, 1e-9)
         self._logged_totals, self._logged_step_count, self._logged_seconds = totals, step_count, self.seconds
         return self.failures.mask_failed_learners({
-            "exploring/return": return_sum / episode_count,
+            "exploring/return": return_sum / episode_count * (torch.nan if self.plan.env_spec.is_game else 1),
             "exploring/length": length_sum / episode_count,
             "exploring/epsilon": schedule.rates.epsilon[:, 0].cpu().double(),
             "learning/alpha": schedule.step_size[:, 0].cpu().double(),

@@ -112,6 +112,8 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     defaults |= _get_network_defaults(overrides, env_spec, 1 if is_tabulated else update_count)
     if overrides.get("exploration") == "count":
         defaults |= {"epsilon_end": 0.2, "epsilon_fraction": 0.6, "explore_rewards": 0}
+    if env_spec.is_game:  # a cap is pessimistic for one player, and so optimistic for the other
+        defaults |= {"next_value": "double", "epsilon_end": 0.3, "hold": 1}
     if "init" in overrides:
         alpha = _FINE_TUNING_ALPHA_FRACTION * defaults["alpha"]
         defaults |= {"alpha": alpha, "explore_rewards": 0, "warmup": max(100, steps * 3 // 100)}
