@@ -11,7 +11,7 @@ import numpy as np
 
 from qtorch import FiniteMDP
 from qtorch.envs.loading import load_env
-from qtorch.experiments.algorithms import create_deep_sea as create_deep_sea_mdp
+from qtorch.experiments.tutorials import create_deep_sea as create_deep_sea_mdp
 
 
 class Problem(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 from qtorch.errors import UsageError
 from qtorch.reporting.history import ValueHistory, summarize_metrics
-from qtorch.reporting.state_images import render_frame
+from qtorch.reporting.state_images import StateRenderer
 from qtorch.reporting.tensorboard import EventLog
 from qtorch.storage.checkpoint import Checkpoint, RunWriter
 from qtorch.training.callbacks import Observer, Snapshot
@@ -68,8 +68,8 @@ class Recorder(Observer):
         elapsed_fraction = (step - self._last_image_step) / step * progress
         is_early = step >= 10 * self._last_image_step and progress >= 0.001
         if self._events and layout and (progress == 1 or is_early or elapsed_fraction >= 0.5):
-            self._events.add_image("policy/values", step, render_frame(layout, frame))
-            self._events.add_image("policy/visits", step, render_frame(layout, frame, of_visits=True))
+            for tag, of_visits in (("policy/values", False), ("policy/visits", True)):
+                self._events.add_image(tag, step, StateRenderer(layout, [frame], of_visits).render(frame))
             self._last_image_step = step
 
     def save(self, result: dict[str, Any] | None = None) -> None:

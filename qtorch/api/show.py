@@ -23,8 +23,7 @@ from qtorch.reporting import animations, plots
 from qtorch.reporting.console import BASELINE_LABELS, format_scores, format_table
 from qtorch.reporting.history import Frame, ValueHistory, compute_greedy_values
 from qtorch.reporting.offline_show import show_offline_run
-from qtorch.reporting.state_figures import StateFigure, animate_states, compute_figure_size
-from qtorch.reporting.state_images import create_views
+from qtorch.reporting.state_images import StateRenderer
 from qtorch.reporting.tables import format_policy, write_q_table
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import RESULT, PathLike, create_directory, create_subdirectory
@@ -78,25 +77,25 @@ def _show_run(
     if not env_spec.mdp and "rgb_array" in env_spec.render_modes:  # the layout of a finite MDP shows more
         env_overrides = merged | overrides | {"env_args": env_spec.arguments, "map": env_spec.map}
         episode = _render_with_gymnasium(env_overrides, settings, policy)
-    sizes = [(6.5, 4.2), compute_figure_size(layout)] if layout else [(7, 4.2)]
-    figure, subfigures = plots.create_subfigures(sizes, title=f"{settings.agent} on {settings.env}")
-    _plot_curves(subfigures[0].subplots(), checkpoint, settings.seeds)
+    figure, (axes,) = plots.create_figure()
+    _plot_curves(axes, checkpoint, settings.seeds)
+    panels: list[Any] = [figure]
     if layout:
         visits = frames[-1].visits if frames else None
         frame = Frame(0, *compute_greedy_values(layout, env_spec, policy, settings.initial_q), visits)
-        view = create_views(layout, [frame])[0]._replace(title="Value and greedy action")
-        StateFigure(subfigures[1], layout, view).draw(view)
+        renderer = StateRenderer(layout, [frame])
+        panels.append(renderer.render(frame, "Value and greedy action"))
         if env_spec.observations.finite:
             yield f"\nGreedy policy ({layout.legend}):\n{format_policy(layout, frame.action, visits)}"
         for name in ("values", "visits") if frames else ():
-            images = animate_states(layout, create_views(layout, frames, of_visits=name == "visits"))
+            images = map(StateRenderer(layout, frames, of_visits=name == "visits").render, frames)
             animations.save_animation(images, directory / f"{name}.gif", _FRAME_MILLISECONDS)
         if not episode and layout.kind != "ranking":
             observations = animations.record_greedy_path(env_spec, settings, policy)
-            *path, last = layout.get_indices(observations).tolist()
+            *path, last = layout.get_indices(observations)
             path = [*path[:: 1 + len(path) // animations.MAX_FRAMES], last]
-            episode = animate_states(layout, [view._replace(title="One greedy episode")], path)
-    plots.save_figure(figure, directory / "curve.png")
+            episode = (renderer.render(frame, "One greedy episode", [index]) for index in path)
+    plots.save_panels(panels, 2, f"{settings.agent} on {settings.env}", directory / "curve.png")
     if episode:
         duration = _FRAME_MILLISECONDS if env_spec.observations.finite else _CONTINUOUS_FRAME_MILLISECONDS
         animations.save_animation(episode, directory / "play.gif", duration)

@@ -117,5 +117,5 @@ def run_sweep_command(**flags: Any) -> None:
 def run_experiment_command(name: str | None, **flags: Any) -> None:
     if flags.get("seeds") == 1:
         raise UsageError("--seeds must be at least 2, because an experiment reports intervals")
-    header, *rows = ((key, function.__doc__ or "") for key, function in EXPERIMENTS.items())
+    header, *rows = ((key, experiment.summary) for key, experiment in EXPERIMENTS.items())
     print_lines(console.format_table(header, rows, left=2) if name is None else run_experiment(name, **flags))

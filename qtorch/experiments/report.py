@@ -1,46 +1,39 @@
 """What the experiments share: their report, and the curves of runs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from qtorch.api import training
-from qtorch.api.training import Run
+from qtorch.api.training import Run, train
 from qtorch.reporting.animations import record_greedy_path
 from qtorch.reporting.console import format_table
-from qtorch.reporting.plots import Line, create_subfigures, plot_lines
-from qtorch.reporting.state_figures import StateFigure
-from qtorch.reporting.state_images import create_views
+from qtorch.reporting.plots import Line, create_figure, plot_lines
+from qtorch.reporting.state_images import StateRenderer
 from qtorch.sweeps.results import compute_margin_of_error
-
-train = partial(training.train, save=False)
 
 
 class Report:
-    """An experiment's text and figure. Each drawing method fills the next panel."""
+    """An experiment's text and figure, and the `train` function for its runs."""
 
-    def __init__(self, title: str, columns: int, rows: int = 1) -> None:
-        self.figure, self._panels = create_subfigures([(max(7 / columns, 5.4), 4.2)] * columns, rows, title)
+    def __init__(self, seeds: int, seed: int = 0) -> None:
+        self.seeds, self.seed, self.train = seeds, seed, partial(train, save=False, seeds=seeds, seed=seed)
+        self.panels: list[Any] = []  # figures and images
         self.paragraphs: list[str] = []
-        self.values: dict[Any, Any] = {}  # the numbers in the text
+        self.rows: dict[Any, dict[str, Any]] = {}  # the cells of the tables
 
-    def add_text(self, text: str) -> None:
-        self.paragraphs.append(text)
+    def add_table(self, header: Sequence[str], rows: Mapping[Any, Sequence], caption: str = "") -> None:
+        self.rows |= {name: dict(zip(header[1:], row, strict=True)) for name, row in rows.items()}
+        cells = [[name, *(f"{x:.4g}" if isinstance(x, float) else x for x in rows[name])] for name in rows]
+        self.paragraphs.append(f"{caption}\n{format_table(header, cells)}".lstrip())
 
-    def add_table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        self.add_text(format_table(header, list(rows)))
-
-    def add_axes(self) -> Axes:
-        return self._panels.pop(0).subplots()
-
-    def plot(
-        self, lines: Mapping[str, Line], x_label: str, y_label: str, title: str = "", **levels: float
-    ) -> Axes:
-        plot_lines(axes := self.add_axes(), lines, x_label, y_label, title, levels)
+    def plot(self, lines: Mapping[str, Line], x_label: str, y_label: str, **levels: float) -> Axes:
+        figure, (axes,) = create_figure()
+        plot_lines(axes, lines, x_label, y_label, "", levels)
+        self.panels.append(figure)
         return axes
 
     def plot_runs(self, runs: Mapping[str, Run], tag: str = "exact/return", **levels: float) -> None:
@@ -48,19 +41,22 @@ class Report:
         lines = {}
         for name, run in runs.items():
             line = Line.from_points(run.curves[tag])
-            lines[name] = line._replace(spread=compute_margin_of_error(line.spread, run.settings.seeds))
-        self.plot(lines, "environment steps", tag.replace("/", " "), "", **levels)
+            lines[name] = line._replace(spread=compute_margin_of_error(line.spread, self.seeds))
+        self.plot(lines, "environment steps", tag.replace("/", " "), **levels)
 
-    def draw_policy(self, run: Run, title: str = "", with_path: bool = False, fraction: float = 1) -> None:
-        """Draw the first learner's values and actions after `fraction` of its steps."""
+    def draw_policy(self, run: Run, title: str = "", fraction: float = 1) -> None:
+        """Draw the first learner after `fraction` of its steps; at the end, with one greedy episode."""
         assert run.layout is not None
-        index = sum(frame.step < fraction * run.frames[-1].step for frame in run.frames)
-        view = create_views(run.layout, run.frames)[index]
-        states = StateFigure(self._panels.pop(0), run.layout, view)
-        states.draw(view._replace(title=title or view.title))
-        if with_path:
-            path = record_greedy_path(run.env_spec, run.settings, run.policy())
-            states.outline(run.layout.get_indices(path).tolist())
+        frame = next(each for each in run.frames if each.step >= fraction * run.frames[-1].step)
+        path = run.layout.get_indices(record_greedy_path(run.env_spec, run.settings, run.policy()))
+        self.panels.append(StateRenderer(run.layout, run.frames).render(frame, title, path * (fraction == 1)))
+
+
+class Experiment(NamedTuple):
+    summary: str
+    seeds: int
+    run: Callable[[Report], None]
+    book_seeds: int | None = None  # if the book used more
 
 
 def get_episode_curve(values: Tensor, window: int = 1) -> Line:

@@ -1,6 +1,5 @@
 """One greedy episode as the frames of an animation, and the GIF writer."""
 
-import io
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import Tensor
 from qtorch.config.schema import Settings
 from qtorch.evaluation.episode_runner import EpisodeRunner
 from qtorch.inference.policy import Policy
-from qtorch.storage.run_directory import write_atomically
+from qtorch.storage.run_directory import replace_atomically
 from qtorch.types import EnvSpec
 
 MAX_FRAMES = 100
@@ -50,6 +49,6 @@ def render_episode(env: gymnasium.Env, settings: Settings, policy: Policy) -> li
 def save_animation(images: Iterable[Image.Image], path: Path, frame_milliseconds: int) -> None:
     """Write a looping GIF that pauses on its last frame."""
     first, *others = (image.quantize(method=Image.Quantize.FASTOCTREE) for image in images)
-    gif, durations = io.BytesIO(), [frame_milliseconds] * len(others) + [_LAST_FRAME_MILLISECONDS]
-    first.save(gif, "GIF", save_all=True, append_images=others, duration=durations, loop=0, optimize=False)
-    write_atomically(path, gif.getvalue())
+    durations = [frame_milliseconds] * len(others) + [_LAST_FRAME_MILLISECONDS]
+    with replace_atomically(path) as partial:
+        first.save(partial, save_all=True, append_images=others, duration=durations, loop=0, optimize=False)

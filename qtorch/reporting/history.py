@@ -67,9 +67,8 @@ def find_unlearned_states(q: Tensor, initial_q: float) -> Tensor:
 
 def select_ranked_states(actions: Tensor, visits: Tensor | None, count: int) -> np.ndarray:
     """Return the most visited display indices, or the first that have an action. Both tensors are [C]."""
-    scores = (actions >= 0 if visits is None else visits).float().numpy()
-    candidates = np.flatnonzero(scores)
-    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
+    scores = (actions >= 0 if visits is None else visits).float()
+    return scores.argsort(descending=True, stable=True)[: scores.count_nonzero().clamp(1, count)].numpy()
 
 
 def compute_greedy_values(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -22,62 +21,50 @@ _MAX_AXIS_LEVELS = 1024  # more would be less than a pixel each, and are usually
 _TAXI_WALLS = ((0, 2), (1, 2), (3, 1), (4, 1), (3, 3), (4, 3))
 
 
+class Axis(NamedTuple):
+    label: str = ""
+    ticks: Sequence[str] = ()  # one for each column from the left, or for each row from the top
+
+
 class Panel(NamedTuple):
     cells: np.ndarray  # [rows, columns] of display indices
     title: str = ""
-    x_ticks: Sequence[str] = ()  # a label for each column, or none
-    y_ticks: Sequence[str] = ()
-    letters: Sequence[str] = ()  # a map's rows
+    x_axis: Axis = Axis()
+    y_axis: Axis = Axis()
     walls: Sequence[tuple[int, int]] = ()  # the cells with a wall on their left side
 
 
-@dataclass(frozen=True)
-class StateLayout:
+class StateLayout(NamedTuple):
     """C displayed states. A finite space shows all its states; any other shows a sample of points."""
 
     observations: Tensor  # [C] or [C, D], encoded as agents receive them
     panels: list[Panel]
     symbols: Sequence[str]  # one for each action
     legend: str
-    x_label: str = ""
-    y_label: str = ""
     kind: Literal["grid", "axis", "ranking"] = "grid"  # "axis" and "ranking" have one panel of one row
-    bins: tuple[list[int], list[tuple[float, float]]] | None = None  # counts and bounds, unless finite
+    bins: tuple[Sequence[int], Sequence[Sequence[float]]] | None = None  # counts and bounds, unless finite
     aliases: Tensor | None = None  # [C]: the display index that represents each state, if not its own
+    letters: np.ndarray | None = None  # [C], of a map
     space: Observations | None = None  # of a ranking
 
     def create_indexer(self, device: str) -> StateIndexer | Discretizer:
         """Return a kernel from observations to indices into `observations`."""
         return create_discretizer(*self.bins, device) if self.bins else StateIndexer(len(self.observations))
 
-    def get_indices(self, observations: Tensor) -> Tensor:
-        """Map encoded observations, [...] or [..., D], to display indices, [...]."""
+    def get_indices(self, observations: Tensor) -> list[int]:
+        """Map encoded observations, [T] or [T, D], to display indices."""
         indices = compute_states(self.create_indexer("cpu"), observations)
-        return indices if self.aliases is None else self.aliases[indices]
+        return (indices if self.aliases is None else self.aliases[indices]).tolist()
+
+    def get_symbols(self, actions: np.ndarray, no_action: str) -> np.ndarray:
+        """Return the symbols of actions, [C], or the letter of a goal, trap or wall. −1 is `no_action`."""
+        symbols, letters = np.array([*self.symbols, no_action])[actions], self.letters
+        return symbols if letters is None else np.where(np.isin(letters, [".", "S"]), symbols, letters)
 
     def format_state(self, index: int) -> str:
-        """Return a display index of a ranking or an axis as the environment's observation."""
-        if self.space is None:
-            return self.panels[0].x_ticks[index]
+        """Return a display index of a ranking as the environment's observation."""
+        assert self.space is not None
         return ",".join(map(str, np.unravel_index(index, self.space.levels) + np.array(self.space.low, int)))
-
-
-class _Axis(NamedTuple):
-    """One column of the observation, divided into `size` equal intervals."""
-
-    column: int
-    name: str
-    low: float
-    high: float
-    size: int = _SAMPLE_COUNT
-
-    def get_centers(self) -> Tensor:
-        return (torch.arange(self.size).double() + 0.5) * (self.high - self.low) / self.size + self.low
-
-    def format_ticks(self) -> list[str]:
-        """Use one digit more than distinguishes neighbors, also for a narrow range far from zero."""
-        decimals = 1 - math.floor(math.log10((self.high - self.low) / self.size))
-        return [f"{round(center, decimals) + 0:.10g}" for center in self.get_centers().tolist()]
 
 
 def create_layout(env_spec: EnvSpec, settings: Settings) -> StateLayout | None:
@@ -85,91 +72,96 @@ def create_layout(env_spec: EnvSpec, settings: Settings) -> StateLayout | None:
     space, family, action_count = env_spec.observations, env_spec.family, env_spec.actions.size
     if space.size > limits.MAP_CELLS or space.source is not None or env_spec.is_game:
         return None
-    states, axes = torch.arange(space.size), _create_axes(space, settings)
-    symbols = [",".join(label.split()).replace("[,", "[") for label in env_spec.action_labels]
+    states, symbols = (
+        torch.arange(space.size),
+        [",".join(x.split()).replace("[,", "[") for x in env_spec.action_labels],
+    )
     if env_spec.grid:
-        return _create_map_layout(states, env_spec.grid.rows, [_ARROWS[move] for move in env_spec.grid.moves])
+        return create_map_layout(env_spec.grid.rows, env_spec.grid.moves)
     if (family, space.size, action_count) == ("Taxi", 500, 6):
         return _create_taxi_layout(states)
     if (family, space.levels) == ("Blackjack", [32, 11, 2]):
         return _create_blackjack_layout(states)
     if (family, space.levels, action_count) == ("CartPole", [0] * 4, 2):
-        axes = [_Axis(2, "pole angle", -0.21, 0.21), _Axis(3, "angular velocity", -3, 3)]
-        return replace(_create_axes_layout(space, axes, "←→"), legend="with the cart at rest in the center")
-    if (family, len(axes), action_count) == ("MountainCar", 2, 3):
-        axes = [axes[0]._replace(name="position"), axes[1]._replace(name="velocity")]
-        return replace(_create_axes_layout(space, axes, "←o→"), legend="o no acceleration")
-    if axes or not space.finite:
-        return _create_axes_layout(space, axes, symbols) if axes else None
-    panels, legend = [Panel(states[None].numpy())], "a selection of states"
-    return StateLayout(states, panels, symbols, legend, "state", kind="ranking", space=space)
+        names, bounds = ["pole angle", "angular velocity"], [(-1, 1), (-1, 1), (-0.21, 0.21), (-3, 3)]
+        layout = _create_axes_layout(space, names, [1, 1, _SAMPLE_COUNT, _SAMPLE_COUNT], bounds, "←→")
+        return layout._replace(legend="with the cart at rest in the center")
+    counts, box_bounds = [count or _SAMPLE_COUNT for count in space.levels], iter((settings.bounds or ()) * 2)
+    bounds = [
+        (low - 0.5, high + 0.5) if count else next(box_bounds, (low, high))
+        for count, low, high in zip(space.levels, space.low, space.high, strict=True)
+    ]
+    if len(counts) <= 2 and max(counts) <= _MAX_AXIS_LEVELS and all(0 < b - a < 1e30 for a, b in bounds):
+        if (family, space.levels, action_count) != ("MountainCar", [0, 0], 3):
+            return _create_axes_layout(space, _get_axis_names(space), counts, bounds, symbols)
+        layout = _create_axes_layout(space, ["position", "velocity"], counts, bounds, "←o→")
+        return layout._replace(legend="o no acceleration")
+    ranking = StateLayout(states, [Panel(states[None].numpy())], symbols, "a selection of states", "ranking")
+    return ranking._replace(space=space) if space.finite else None
 
 
-def _create_map_layout(states: Tensor, rows: list[str], symbols: list[str]) -> StateLayout:
-    letters = set().union(*rows)
-    entries = [f"{'/'.join(goals)} goal"] if (goals := sorted(letters - set("S.T#"))) else []
+def create_map_layout(rows: Sequence[str], moves: Sequence[tuple[int, int]]) -> StateLayout:
+    letters = np.array(rows).view("U1")
+    entries = [f"{'/'.join(goals)} goal"] if (goals := sorted(set().union(*rows) - set("S.T#"))) else []
     entries += [entry for entry in ("T trap", "# wall") if entry[0] in letters]
-    panel = Panel(states.view(len(rows), -1).numpy(), letters=rows)
-    return StateLayout(states, [panel], symbols, ", ".join(entries) or "arrows are actions")
+    states, legend = torch.arange(len(letters)), ", ".join(entries) or "arrows are actions"
+    panel = Panel(states.view(len(rows), -1).numpy())
+    return StateLayout(states, [panel], [_ARROWS[move] for move in moves], legend, letters=letters)
 
 
 def _create_taxi_layout(states: Tensor) -> StateLayout:
     """Before pickup the destination does not affect the route, so one destination represents all."""
     aliases = states.view(5, 5, 5, 4).clone()  # row, column, passenger location, destination
-    pickups, deliveries = [], []
+    pickups, deliveries, legend = [], [], "P pick up, D drop off"
     for location, name in enumerate("RGYB"):
         aliases[:, :, location] = aliases[:, :, location, (location + 1) % 4, None].clone()
         pickups.append(Panel(aliases[:, :, location, 0].numpy(), f"pick up at {name}", walls=_TAXI_WALLS))
         deliveries.append(Panel(aliases[:, :, 4, location].numpy(), f"deliver to {name}", walls=_TAXI_WALLS))
-    return StateLayout(
-        states, pickups + deliveries, "↓↑→←PD", "P pick up, D drop off", aliases=aliases.view(-1)
-    )
+    return StateLayout(states, pickups + deliveries, "↓↑→←PD", legend, aliases=aliases.view(-1))
 
 
 def _create_blackjack_layout(states: Tensor) -> StateLayout:
-    panels, cards = [], [*range(2, 11), 1]
+    panels, cards = [], Axis("dealer's card", [*map(str, range(2, 11)), "A"])
     for has_ace, title, lowest_sum in ((0, "no usable ace", 10), (1, "usable ace", 12)):
         sums = list(range(21, lowest_sum - 1, -1))
-        cells = states.view(32, 11, 2)[sums][:, cards, has_ace].numpy()
-        panels.append(Panel(cells, title, [*map(str, cards[:-1]), "A"], list(map(str, sums))))
-    legend = "rows: the player's sum; columns: the dealer's card; H hit, S stick"
-    return StateLayout(states, panels, "SH", legend, "dealer's card", "player's sum")
+        cells = states.view(32, 11, 2)[sums][:, [*range(2, 11), 1], has_ace].numpy()
+        panels.append(Panel(cells, title, cards, Axis("player's sum", list(map(str, sums)))))
+    return StateLayout(
+        states, panels, "SH", "rows: the player's sum; columns: the dealer's card; H hit, S stick"
+    )
 
 
-def _create_axes(space: Observations, settings: Settings) -> list[_Axis]:
-    """Return an empty list unless the observation has one or two bounded columns."""
-    axes, bounds = [], iter((settings.bounds or ()) * 2)
-    for column, level_count in enumerate(space.levels if len(space.levels) <= 2 else ()):
-        name = "state" if len(space.low) == 1 else f"axis {column}"
-        if len(space.paths) == len(space.low) and any(isinstance(key, str) for key in space.paths[column]):
-            name = ".".join(map(str, space.paths[column]))  # a Dict's key that names exactly this column
-        low, high = space.low[column], space.high[column]
-        if level_count:
-            axes.append(_Axis(column, name, low - 0.5, high + 0.5, level_count))
-        else:
-            axes.append(_Axis(column, name, *next(bounds, (low, high))))
-    is_drawable = all(0 < axis.high - axis.low < 1e30 and axis.size <= _MAX_AXIS_LEVELS for axis in axes)
-    return axes if is_drawable else []
+def _get_axis_names(space: Observations) -> list[str]:
+    """A Dict's key is used only if it names exactly one column."""
+    names = ["state"] if len(space.low) == 1 else ["axis 0", "axis 1"]
+    for column, path in enumerate(space.paths if len(space.paths) == len(names) else ()):
+        if any(isinstance(key, str) for key in path):
+            names[column] = ".".join(map(str, path))
+    return names
 
 
-def _create_axes_layout(space: Observations, axes: list[_Axis], symbols: Sequence[str]) -> StateLayout:
-    """Two discrete axes are arranged as in a matrix; others as in a plot, with y increasing upward."""
-    cells = np.arange(math.prod(axis.size for axis in axes)).reshape(-1, axes[-1].size)
-    observations, bins = torch.arange(cells.size), None
-    if not space.finite:
-        points = torch.cartesian_prod(*(axis.get_centers() for axis in axes)).view(cells.size, -1)
-        observations = torch.zeros(cells.size, len(space.low))
-        observations[:, [axis.column for axis in axes]] = points.float()
-        bins = ([1] * len(space.low), [(0.0, 1.0)] * len(space.low))
-        for axis in axes:
-            bins[0][axis.column], bins[1][axis.column] = axis.size, (axis.low, axis.high)
-    x_axis, y_axis = (axes[-1], axes[0]) if space.finite else (axes[0], axes[-1])
-    x_ticks, y_ticks = x_axis.format_ticks(), y_axis.format_ticks()
+def _create_axes_layout(
+    space: Observations, names: list[str], counts: list[int], bounds: Sequence, symbols: Sequence[str]
+) -> StateLayout:
+    """Divide each column's (low, high) `bounds` into `counts` intervals. The last columns have `names`.
+
+    Two discrete axes are arranged as in a matrix; others as in a plot, with y increasing upward.
+    """
+    centers, ticks = [], []
+    for count, (low, high) in zip(counts, bounds, strict=True):
+        centers.append((torch.arange(count).double() + 0.5) * (high - low) / count + low)
+        decimals = 1 - math.floor(math.log10((high - low) / count))  # one more than distinguishes neighbors
+        ticks.append([f"{round(center, decimals) + 0:.10g}" for center in centers[-1].tolist()])
+    axes, states = list(map(Axis, names, ticks[-len(names) :])), torch.arange(math.prod(counts))
+    panel = Panel(states.view(-1, counts[-1]).numpy(), "", *axes[::-1])
+    if len(axes) == 2 and not space.finite:
+        panel = Panel(panel.cells.T[::-1], "", axes[0], Axis(axes[1].label, axes[1].ticks[::-1]))
+    layout = StateLayout(
+        states, [panel], symbols, f"rows: {panel.y_axis.label}; columns: {panel.x_axis.label}"
+    )
     if len(axes) == 1:
-        panel, legend = Panel(cells, "", x_ticks), "the action for each range of states"
-        return StateLayout(observations, [panel], symbols, legend, x_axis.name, kind="axis", bins=bins)
-    if not space.finite:
-        cells, y_ticks = cells.T[::-1], y_ticks[::-1]
-    panel = Panel(cells, "", x_ticks, y_ticks)
-    legend = f"rows: {y_axis.name}; columns: {x_axis.name}"
-    return StateLayout(observations, [panel], symbols, legend, x_axis.name, y_axis.name, bins=bins)
+        layout = layout._replace(legend="the action for each range of states", kind="axis")
+    if space.finite:
+        return layout
+    points = torch.cartesian_prod(*centers).view(len(states), -1).float()
+    return layout._replace(observations=points, bins=(counts, bounds))

@@ -1,6 +1,5 @@
 """Charts. Lines differ in dash as well as color, and labels are never parsed as math."""
 
-import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle
@@ -10,20 +9,20 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
+from PIL import Image
 
 from qtorch.reporting.console import escape_control_characters
-from qtorch.storage.run_directory import write_atomically
+from qtorch.reporting.state_images import arrange_images
+from qtorch.storage.run_directory import replace_atomically
 from qtorch.types import Point
 
 # Okabe and Ito's palette for readers with color vision deficiency.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", "-.", ":")
-_LEVEL_DASHES: tuple[Any, ...] = (*_DASHES, (0, (8, 4)))
+_DASHES: tuple[Any, ...] = ("-", "--", "-.", ":", (0, (8, 4)))
 _LONG_LABEL = re.compile(r"^(.{35}).{2,}(.{35})$")  # it would leave no space for the plot
-DOTS_PER_INCH = 110
 
 
 class Line(NamedTuple):
@@ -40,25 +39,10 @@ def escape_label(label: object) -> str:
     return escape_control_characters(label).replace("$", r"\$")
 
 
-def create_subfigures(
-    sizes: Sequence[tuple[float, float]], rows: int = 1, title: str = ""
-) -> tuple[Figure, list[SubFigure]]:
-    """sizes: the width and the height of each column, in inches."""
-    widths, heights = zip(*sizes, strict=True)
-    figure = Figure((sum(widths), rows * max(heights)), DOTS_PER_INCH, layout="constrained")
+def create_figure(columns: int = 1, title: str = "") -> tuple[Figure, list[Axes]]:
+    figure = Figure((5.6 * columns, 4.6), dpi=110, layout="constrained")
     figure.suptitle(escape_label(title))
-    return figure, list(figure.subfigures(rows, len(sizes), squeeze=False, width_ratios=widths).flat)
-
-
-def create_figure(columns: int = 1, rows: int = 1, title: str = "") -> tuple[Figure, list[Axes]]:
-    figure, subfigures = create_subfigures([(max(7 / columns, 5.4), 4.2)] * columns, rows, title)
-    return figure, [subfigure.subplots() for subfigure in subfigures]
-
-
-def set_ticks(axis: Axis, labels: Sequence[str]) -> None:
-    """Label the integer positions from 0: all of a few short labels, otherwise evenly spaced ones."""
-    stride = 1 + len(labels) * max(map(len, labels), default=0) // 45
-    axis.set_ticks(range(0, len(labels), stride), [escape_label(label) for label in labels[::stride]])
+    return figure, list(figure.subplots(1, columns, squeeze=False).flat)
 
 
 def plot_lines(
@@ -78,14 +62,15 @@ def plot_lines(
             below, above = np.broadcast_to(line.spread, (2, len(line.y)))
             axes.fill_between(line.x, line.y - below, line.y + above, color=color, alpha=0.15, linewidth=0)
     bottom = axes.get_ylim()[0] if lines else -np.inf
-    for level, style in zip(known_levels.values(), cycle(_LEVEL_DASHES)):
+    for level, style in zip(known_levels.values(), cycle(_DASHES)):
         handles.append(axes.axhline(level, color="0.35", linewidth=0.8, linestyle=style, zorder=1))
     low, high = axes.get_ylim()
     if low < 2 * bottom - high:  # a level far below the lines would flatten them
         axes.set_ylim(bottom=bottom)
     names = [*lines, *(f"{name}: {level:.4g}" for name, level in known_levels.items())]
     labels = [escape_label(_LONG_LABEL.sub(r"\1…\2", label)) for label in names]
-    axes.legend(handles, labels, fontsize="small").set_in_layout(False)
+    legend: dict = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "frameon": False}  # under the axes
+    axes.legend(handles, labels, ncols=1 + all(len(each) <= 36 for each in labels), fontsize=8, **legend)
     axes.set(xlabel=escape_label(x_label), ylabel=escape_label(y_label))
     axes.set_title(escape_label(title), fontsize="medium")
     axes.spines[["top", "right"]].set_visible(False)
@@ -109,8 +94,20 @@ def select_step_scale(all_axes: Iterable[Axes], lines: Iterable[Line]) -> None:
 
 def save_figure(figure: Figure, path: Path) -> Path:
     """Write the format that the suffix of `path` names."""
-    content = io.BytesIO()
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # TrueType: publishers reject the default, Type 3
-        figure.savefig(content, format=path.suffix[1:])
-    write_atomically(path, content.getvalue())
+    # Type 42 is TrueType: publishers reject the default, Type 3.
+    with matplotlib.rc_context({"pdf.fonttype": 42}), replace_atomically(path) as partial:
+        figure.savefig(partial)
     return path
+
+
+def save_panels(panels: Sequence[Figure | Image.Image], column_count: int, title: str, path: Path) -> Path:
+    """Write figures and images as one image, each at its own resolution."""
+    images = [_render_figure(panel) if isinstance(panel, Figure) else panel for panel in panels]
+    with replace_atomically(path) as partial:
+        arrange_images(images, column_count, escape_control_characters(title)).save(partial)
+    return path
+
+
+def _render_figure(figure: Figure) -> Image.Image:
+    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    return Image.frombytes("RGBA", size, pixels)

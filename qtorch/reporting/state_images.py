@@ -1,4 +1,4 @@
-"""A learner's values or visit counts as pixels, for TensorBoard's images and the cells of figures.
+"""A learner's values or visit counts as an image, for TensorBoard, figures and animations.
 
 Importing matplotlib takes longer than a short training, so this module uses only its font file.
 """
@@ -8,152 +8,181 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from qtorch.reporting.history import Frame, select_ranked_states
-from qtorch.reporting.layouts import PANELS_PER_ROW, Panel, StateLayout
+from qtorch.reporting.layouts import PANELS_PER_ROW, Axis, Panel, StateLayout
 
 # Five colors of viridis (Smith and van der Walt, CC0), which reads without color vision.
-COLOR_STOPS = np.array([[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]])
+_COLOR_STOPS = np.array([[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]])
 _BLANK_COLOR, _GOAL_COLOR, _LETTER_COLORS = 226, 255, {"T": 0, "#": 120}  # gray levels
-_MIN_SYMBOL_CELL_SIZE, _MIN_NUMBER_CELL_SIZE, _LINE_HEIGHT = 8, 48, 20  # in pixels
-_RANKED_STATE_COUNT = 20
-
-
-class StateView(NamedTuple):
-    """What one image shows."""
-
-    title: str
-    values: np.ndarray  # [C]; NaN where nothing is known
-    actions: np.ndarray | None  # [C]; None if the values are visit counts, which use a log scale
-    states: np.ndarray  # the display indices to show
-    limits: tuple[float, float]  # of the color scale
-
-
-def create_views(layout: StateLayout, frames: Sequence[Frame], of_visits: bool = False) -> list[StateView]:
-    """Return a view of each frame. All show the same states on the same scale."""
-    states = np.concatenate([panel.cells.ravel() for panel in layout.panels])
-    if layout.kind == "ranking":
-        states = select_ranked_states(frames[-1].action, frames[-1].visits, _RANKED_STATE_COUNT)
-    views = []
-    for step, value, action, visits in frames:
-        is_known = action >= 0 if visits is None else visits > 0
-        if not of_visits:
-            is_known |= (action >= 0) | bool(layout.panels[0].letters)
-        quantity = visits if of_visits and visits is not None else value
-        values = quantity.where(is_known, math.nan).double().numpy()
-        title = f"{'Visits' if of_visits else 'Value and greedy action'}, step {step:,}"
-        views.append(StateView(title, values, None if of_visits else action.numpy(), states, (1, 2)))
-    shown = np.ma.masked_invalid([view.values[states] for view in views]).compressed()
-    low, high = (shown.min(), shown.max()) if len(shown) else (1, 1)
-    return [view._replace(limits=(low, high if high > low else low + (abs(low) or 1))) for view in views]
+_MIN_SYMBOL_CELL_SIZE, _MIN_NUMBER_CELL_SIZE, _LINE_HEIGHT, _FONT_SIZE, _GAP = 8, 48, 22, 14, 4  # in pixels
+_MIN_TITLE_WIDTH = 380  # enough for any step count, so that an animation's frames have one size
+_RANKED_STATE_COUNT, _CHART_WIDTH, _CHART_HEIGHT, _MAX_SIZE = 20, 480, 200, 1024
+# The fraction of the scale at each row of a chart, [H, 1]. The outer of its five ticks are at 1 and 0.
+_LEVELS = np.linspace(1.125, -0.125, _CHART_HEIGHT)[:, None]
 
 
 @cache
 def _load_font(size: int) -> ImageFont.FreeTypeFont:
     """Pillow's own font has no arrows."""
     package = Path(find_spec("matplotlib").origin).parent  # type: ignore[arg-type, union-attr]
-    path = package / "mpl-data/fonts/ttf/DejaVuSans.ttf"
-    return ImageFont.truetype(path, size, layout_engine=ImageFont.Layout.BASIC)
+    return ImageFont.truetype(package / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
 
 
 @lru_cache(4096)
-def _render_tile(text: str, size: int, font_fraction: float, center: tuple[float, float]) -> np.ndarray:
-    """Return the opacity of one cell's text, [size, size]."""
-    tile, font_size = Image.new("L", (size, size)), size * min(font_fraction, 1.5 / max(1, len(text)))
-    position, font = (size * center[0], size * center[1]), _load_font(max(1, round(font_size)))
+def _render_text(text: str, font_size: int = _FONT_SIZE) -> Image.Image:
+    """Return the opacity of one line of text."""
+    font = _load_font(max(1, font_size))
+    mask = Image.new("L", (math.ceil(font.getlength(text)) + 1, sum(font.getmetrics())))
     # Thin arrows would vanish when TensorBoard scales the image down.
-    ImageDraw.Draw(tile).text(position, text, 255, font, "mm", stroke_width=0.5 * (text in "←↓→↑"))
-    return np.array(tile)
+    ImageDraw.Draw(mask).text((0, 0), text, 255, font, stroke_width=0.5 * (text in "←↓→↑"))
+    return mask
 
 
-def _render_texts(
-    texts: np.ndarray, size: int, font_fraction: float, center: tuple[float, float]
-) -> Image.Image:
-    """Return the mask of texts, [rows, columns], assembled from one tile for each distinct text."""
-    distinct, indices = np.unique(texts, return_inverse=True)
-    tiles = np.stack([_render_tile(text, size, font_fraction, center) for text in distinct.tolist()])
-    return Image.fromarray(tiles[indices].swapaxes(1, 2).reshape(len(texts) * size, -1))
+def _paste_centered(image: Image.Image, mask: Image.Image, x: float, y: float, color: str = "black") -> None:
+    image.paste(color, (round(x - mask.width / 2), round(y - mask.height / 2)), mask)
 
 
-def _map_colors(view: StateView, states: np.ndarray) -> np.ndarray:
-    """Return the color of each of `states`, with RGB on a new last axis."""
-    scale = np.log if view.actions is None else np.asarray
-    (low, high), values = scale(view.limits), scale(view.values[states])
-    stops = np.linspace(low, high, len(COLOR_STOPS))
-    colors = np.stack([np.interp(values, stops, channel) for channel in COLOR_STOPS.T], -1)
-    return np.nan_to_num(colors, nan=_BLANK_COLOR).astype(np.uint8)
-
-
-def get_cell_size(layout: StateLayout) -> int:
-    """Return the side of a grid's cell, in pixels."""
-    rows, columns = layout.panels[0].cells.shape
-    return max(1, min(72, 640 // max(rows, columns * min(PANELS_PER_ROW, len(layout.panels)))))
-
-
-def render_panel(layout: StateLayout, panel: Panel, view: StateView) -> Image.Image:
-    """Draw each cell's color, and if there is space, its letter or action and its value."""
-    if layout.kind != "grid":
-        return _render_list(layout, view)
-    size, (rows, columns), values = get_cell_size(layout), panel.cells.shape, view.values[panel.cells]
-    letters = np.array(panel.letters or ["." * columns] * rows).view("U1").reshape(rows, columns)
-    colors, is_floor = _map_colors(view, panel.cells), np.isin(letters, [".", "S"])
-    colors[~is_floor] = _GOAL_COLOR
-    for letter, color in _LETTER_COLORS.items():
-        colors[letters == letter] = color
-    inks = np.where(colors @ [0.3, 0.59, 0.11] < 128, 255, 0).astype(np.uint8)
-    image, ink = (
-        Image.fromarray(array).resize((columns * size, rows * size), Image.Resampling.NEAREST)
-        for array in (colors, inks)
-    )
-    if size >= _MIN_SYMBOL_CELL_SIZE:
-        symbols = "" if view.actions is None else np.array([*layout.symbols, ""])[view.actions[panel.cells]]
-        has_numbers = size >= _MIN_NUMBER_CELL_SIZE
-        layers = [(np.where(is_floor, symbols, letters), 0.6 if has_numbers else 0.8, (0.5, 0.44))]
-        if has_numbers:
-            numbers = np.char.mod("%d" if view.actions is None else "%.3g", np.nan_to_num(values))
-            layers.append((np.where(np.isnan(values) | ~is_floor, "", numbers), 0.2, (0.5, 0.84)))
-        layers += [(np.where(letters == "S", "S", ""), 0.25, (0.15, 0.17))] * bool(panel.letters)
-        for texts, font_fraction, center in layers:
-            image.paste(ink, mask=_render_texts(texts, size, font_fraction, center))
-    for row, column in panel.walls:
-        ImageDraw.Draw(image).line((column * size, row * size, column * size, (row + 1) * size), "black", 5)
-    return image
-
-
-def _render_list(layout: StateLayout, view: StateView) -> Image.Image:
-    """Draw a bar for each state; of a long axis, for evenly spaced states."""
-    states = view.states[:: 1 + len(view.states) // 40]
-    draw = ImageDraw.Draw(image := Image.new("RGB", (600, _LINE_HEIGHT * max(1, len(states))), "white"))
-    for row, state in enumerate(states):
-        value, top = view.values[state], row * _LINE_HEIGHT
-        label = f"{layout.x_label} {layout.format_state(state)}"
-        if np.isfinite(value):
-            box = (0, top, np.interp(value, view.limits, (10, 200)), top + _LINE_HEIGHT - 3)
-            draw.rectangle(box, tuple(_map_colors(view, state).tolist()))
-            label += f": {value:.5g}"
-        if view.actions is not None and view.actions[state] >= 0:
-            label += f", action {layout.symbols[view.actions[state]]}"
-        draw.text((210, top), label, "black", _load_font(13))
-    return image
-
-
-def render_frame(layout: StateLayout, frame: Frame, of_visits: bool = False) -> Image.Image:
-    """Arrange the panels under a title that gives the color scale."""
-    (view,) = create_views(layout, [frame], of_visits)
-    images = [render_panel(layout, panel, view) for panel in layout.panels]
-    width, height = images[0].width + 8, images[0].height + _LINE_HEIGHT
-    row_count, font = math.ceil(len(images) / PANELS_PER_ROW), _load_font(13)
-    title = "{}: {:.3g} (purple) to {:.3g} (yellow)".format(view.title, *view.limits)
-    size = max(540, width * len(images) // row_count), height * row_count + _LINE_HEIGHT
-    draw = ImageDraw.Draw(canvas := Image.new("RGB", size, "white"))
-    draw.text((0, 2), title, "black", font)
-    for index, (panel, image) in enumerate(zip(layout.panels, images, strict=True)):
-        left, top = index % PANELS_PER_ROW * width, index // PANELS_PER_ROW * height + _LINE_HEIGHT
-        axis_names = f"rows: {layout.y_label}; columns: {layout.x_label}" * bool(layout.y_label)
-        draw.text((left, top + 2), panel.title or axis_names, "black", font)
-        canvas.paste(image, (left, top + _LINE_HEIGHT))
+def arrange_images(images: Sequence[Image.Image], column_count: int, title: str = "") -> Image.Image:
+    """Return a table of `images` under a title. Each image is centered in its cell."""
+    rows, columns = np.divmod(np.arange(len(images)), column_count)
+    sizes = np.zeros((rows[-1] + 1, columns.max() + 1, 2), int)
+    sizes[rows, columns] = np.add([image.size for image in images], _GAP)
+    widths, heights, mask = sizes[..., 0].max(0), sizes[..., 1].max(1), _render_text(title, _FONT_SIZE + 1)
+    top, title_width = (_LINE_HEIGHT, max(mask.width, _MIN_TITLE_WIDTH)) if title else (0, 0)
+    canvas = Image.new("RGB", (max(widths.sum(), title_width), heights.sum() + top), "white")
+    _paste_centered(canvas, mask, canvas.width / 2, top / 2)
+    xs, ys = widths.cumsum() - widths // 2, heights.cumsum() - heights // 2 + top
+    for image, x, y in zip(images, xs[columns] + (canvas.width - widths.sum()) // 2, ys[rows], strict=True):
+        canvas.paste(image, (x - image.width // 2, y - image.height // 2))
     return canvas
+
+
+def _add_axes(image: Image.Image, x_axis: Axis, y_axis: Axis, title: str = "", left: int = 0) -> Image.Image:
+    """Surround `image` with labels, and with as many ticks as fit. `left` is the least left margin."""
+    x_masks, y_masks = (list(map(_render_text, axis.ticks)) for axis in (x_axis, y_axis))
+    x_width, y_width = (max((mask.width + 10 for mask in masks), default=4) for masks in (x_masks, y_masks))
+    left, bottom = max(left, y_width + _LINE_HEIGHT * bool(y_axis.label)), image.height + _LINE_HEIGHT
+    margins = (left, _LINE_HEIGHT, x_width // 2, 4 + 2 * _LINE_HEIGHT * bool(x_masks))
+    draw = ImageDraw.Draw(canvas := ImageOps.expand(image, margins, "white"))
+    draw.rectangle((left - 1, _LINE_HEIGHT - 1, left + image.width, bottom), outline="black")
+    for index in range(0, len(x_masks), 1 + len(x_masks) * x_width // (image.width + 1)):
+        x = left + (index + 0.5) * image.width / len(x_masks)
+        draw.line((x, bottom, x, bottom + 3), "black")
+        _paste_centered(canvas, x_masks[index], x, bottom + 13)
+    for index in range(0, len(y_masks), 1 + len(y_masks) * _LINE_HEIGHT // (image.height + 1)):
+        y = _LINE_HEIGHT + (index + 0.5) * image.height / len(y_masks)
+        draw.line((left - 4, y, left - 1, y), "black")
+        _paste_centered(canvas, y_masks[index], left - 6 - y_masks[index].width / 2, y)
+    _paste_centered(canvas, _render_text(title), left + image.width / 2, 11)
+    _paste_centered(canvas, _render_text(x_axis.label), left + image.width / 2, bottom + 33)
+    _paste_centered(canvas, _render_text(y_axis.label).rotate(90, expand=True), 11, bottom - image.height / 2)
+    return canvas
+
+
+def _enlarge_cells(colors: np.ndarray, width: int, height: int = _CHART_HEIGHT) -> Image.Image:
+    size = np.clip((width, height), _MIN_SYMBOL_CELL_SIZE, _MAX_SIZE).tolist()
+    return Image.fromarray(colors.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)
+
+
+def _outline_cells(image: Image.Image, cells: np.ndarray, indices: Sequence[int]) -> Image.Image:
+    """`image` is divided evenly among `cells`, [rows, columns] of display indices."""
+    size = np.divide(image.size, cells.T.shape)
+    for corner in np.argwhere(np.isin(cells.T, indices)) * size:
+        ImageDraw.Draw(image).rectangle((*corner, *corner + size), outline="#D55E00", width=3)
+    return image
+
+
+def _map_colors(fractions: np.ndarray) -> np.ndarray:
+    """Return the colors of fractions of the scale, with RGB on a new last axis."""
+    stops = np.linspace(0, 1, len(_COLOR_STOPS))
+    colors = np.stack([np.interp(fractions, stops, channel) for channel in _COLOR_STOPS.T], -1)
+    return np.nan_to_num(colors, nan=_BLANK_COLOR)
+
+
+class StateRenderer:
+    """Draws any of `frames` on the scale that they share: linear for values, logarithmic for visits."""
+
+    def __init__(self, layout: StateLayout, frames: Sequence[Frame], of_visits: bool = False) -> None:
+        self._layout, self._of_visits = layout, of_visits
+        self._states = np.concatenate([panel.cells.ravel() for panel in layout.panels])
+        if layout.kind == "ranking":
+            self._states = select_ranked_states(frames[-1].action, frames[-1].visits, _RANKED_STATE_COUNT)
+        shown = np.ma.masked_invalid([self._get_values(each)[self._states] for each in frames]).compressed()
+        low, high = (shown.min(), shown.max()) if len(shown) else (1, 1)
+        divide, style = (np.geomspace, ",.0f") if of_visits else (np.linspace, ".4g")
+        self._scale = divide(low, high if high > low else low + (abs(low) or 1), 257)
+        ticks = [format(tick, style) for tick in self._scale[::-64]]
+        self._scale_axis = Axis("visits" if of_visits else "value (max Q)", ticks)
+
+    def _get_values(self, frame: Frame) -> np.ndarray:
+        """Return [C], with NaN where nothing is known."""
+        visits = frame.action >= 0 if frame.visits is None else frame.visits
+        if self._of_visits:
+            return visits.double().where(visits > 0, math.nan).numpy()
+        is_known = (visits > 0) | (frame.action >= 0) | (self._layout.letters is not None)
+        return frame.value.double().where(is_known, math.nan).numpy()
+
+    def render(self, frame: Frame, title: str = "", path: Sequence[int] = ()) -> Image.Image:
+        """`path` has the display indices to outline."""
+        layout, values = self._layout, self._get_values(frame)
+        fractions = np.interp(values, self._scale, np.linspace(0, 1, len(self._scale)))
+        actions = np.full(len(values), -1) if self._of_visits else frame.action.numpy()
+        title = title or f"{'Visits' if self._of_visits else 'Value and greedy action'}, step {frame.step:,}"
+        if layout.kind != "grid":
+            return arrange_images(self._draw_charts(fractions, actions, path), 1, title)
+        colors, symbols = _map_colors(fractions), layout.get_symbols(actions, "")
+        if layout.letters is not None:
+            for letter in set(layout.letters.tolist()) - {".", "S"}:
+                is_letter = layout.letters == letter
+                colors[is_letter], values[is_letter] = _LETTER_COLORS.get(letter, _GOAL_COLOR), math.nan
+        grids = [self._draw_grid(panel, colors, symbols, values, path) for panel in layout.panels]
+        color_bar = _add_axes(_enlarge_cells(_map_colors(_LEVELS), 16), Axis(), self._scale_axis)
+        image = arrange_images([arrange_images(grids, PANELS_PER_ROW), color_bar], 2, layout.legend)
+        return arrange_images([image], 1, title)
+
+    def _draw_grid(
+        self, panel: Panel, colors: np.ndarray, symbols: np.ndarray, values: np.ndarray, path: Sequence[int]
+    ) -> Image.Image:
+        """Draw each cell's color, and if there is space, its symbol and its value. The arrays are [C]."""
+        layout, (rows, columns) = self._layout, panel.cells.shape
+        size = max(1, min(72, 640 // max(rows, columns * min(PANELS_PER_ROW, len(layout.panels)))))
+        image = _enlarge_cells(colors[panel.cells], columns * size, rows * size)
+        has_numbers = size >= _MIN_NUMBER_CELL_SIZE
+        for (row, column), index in np.ndenumerate(panel.cells) if size >= _MIN_SYMBOL_CELL_SIZE else ():
+            texts = [(symbols[index], 0.6 if has_numbers else 0.8, 0.5, 0.44)]  # with font size and position
+            if has_numbers and math.isfinite(value := values[index]):
+                texts.append((f"{value:.0f}" if self._of_visits else f"{value:.3g}", 0.2, 0.5, 0.84))
+            if layout.letters is not None and layout.letters[index] == "S":
+                texts.append(("S", 0.25, 0.15, 0.17))
+            ink = "white" if colors[index] @ (0.3, 0.59, 0.11) < 128 else "black"
+            for text, font_size, x, y in texts:
+                mask = _render_text(text, round(size * min(font_size, 1.5 / max(1, len(text)))))
+                _paste_centered(image, mask, (column + x) * size, (row + y) * size, ink)
+        for row, column in panel.walls:
+            image.paste("black", (column * size - 2, row * size, column * size + 2, (row + 1) * size))
+        return _add_axes(_outline_cells(image, panel.cells, path), panel.x_axis, panel.y_axis, panel.title)
+
+    def _draw_charts(self, fractions: np.ndarray, actions: np.ndarray, path: Sequence[int]) -> list:
+        """Draw a bar for each state: in a row above the actions, or for a ranking, in a list."""
+        layout, states, scale = self._layout, self._states, self._scale_axis
+        bars = np.where((fractions[states] >= _LEVELS)[..., None], _map_colors(fractions[states]), 255)
+        if layout.kind == "ranking":
+            names, symbols = list(map(layout.format_state, states)), layout.get_symbols(actions, "")[states]
+            rows = Axis("state" + ", action" * any(symbols), list(map("{}  {}".format, names, symbols)))
+            image = _enlarge_cells(bars[::-1].swapaxes(0, 1), _CHART_WIDTH, _LINE_HEIGHT * len(states))
+            left = 60 + 9 * (max(map(len, names)) + max(map(len, layout.symbols)))  # the same in every frame
+            return [_add_axes(image, Axis(scale.label, scale.ticks[::-1]), rows, left=left)]
+        (panel,), count, charts = layout.panels, len(layout.symbols), [(bars, scale)]
+        if not self._of_visits:
+            distances = abs(np.linspace(count - 0.5, -0.5, _CHART_HEIGHT)[:, None] - actions)
+            marks = np.where(((distances < count / 50) & (actions >= 0))[..., None], _COLOR_STOPS[0], 255)
+            charts.append((marks, Axis("greedy action", layout.symbols[::-1])))
+        images = []
+        for colors, y_axis in charts:
+            image = _outline_cells(_enlarge_cells(colors, max(_CHART_WIDTH, len(states))), panel.cells, path)
+            images.append(_add_axes(image, panel.x_axis, y_axis, left=100))
+        return images

@@ -17,7 +17,7 @@ from qtorch.inference.policy import Policy
 from qtorch.kernels.targets import mask_values
 from qtorch.reporting.console import format_table
 from qtorch.reporting.history import find_unlearned_states, select_ranked_states
-from qtorch.reporting.layouts import PANELS_PER_ROW, Panel, StateLayout
+from qtorch.reporting.layouts import PANELS_PER_ROW, Axis, Panel, StateLayout
 from qtorch.storage.run_directory import escape_csv_cell, replace_atomically
 from qtorch.types import EnvSpec
 
@@ -29,8 +29,7 @@ _PRINTED_ROW_COUNT, _PRINTED_ACTION_COUNT, _ROWS_PER_CHUNK = 64, 20, 2**16
 
 def format_policy(layout: StateLayout, actions: Tensor, visits: Tensor | None = None) -> str:
     """actions, [C], is negative where no action is preferred. visits, [C], orders a list of states."""
-    labels = [*layout.symbols, _NO_ACTION]
-    symbols, shape = [labels[action] for action in actions.tolist()], layout.panels[0].cells.shape
+    symbols, panel = layout.get_symbols(actions.numpy(), _NO_ACTION), layout.panels[0]
     if layout.kind == "ranking":
         rows = [
             [layout.format_state(state), symbols[state], "" if visits is None else f"{visits[state]:,.0f}"]
@@ -39,51 +38,43 @@ def format_policy(layout: StateLayout, actions: Tensor, visits: Tensor | None = 
         header = ["state", "action", ""] if visits is None else ["most visited state", "action", "visits"]
         lines = format_table(header, rows).splitlines()
     elif layout.kind == "axis":
-        lines = _format_ranges(layout, symbols)
-    elif max(shape) > _MAX_GRID_SIZE:
+        lines = _format_ranges(panel.x_axis, symbols)
+    elif max(shape := panel.cells.shape) > _MAX_GRID_SIZE:
         lines = [f"({shape[0]} by {shape[1]} cells are too many for a terminal; `qtorch show` draws them)"]
     else:
         lines = []
-        for blocks in batched((_format_panel(panel, symbols) for panel in layout.panels), PANELS_PER_ROW):
+        for blocks in batched((_format_panel(each, symbols) for each in layout.panels), PANELS_PER_ROW):
             width = max(len(line) for block in blocks for line in block) + 3
-            lines += [
-                "".join(part.ljust(width) for part in row) for row in zip_longest(*blocks, fillvalue="")
-            ]
+            lines += ("".join(x.ljust(width) for x in row) for row in zip_longest(*blocks, fillvalue=""))
     if any(_NO_ACTION in line.replace("|", " ").split() for line in lines):
         lines.append(f"(a {_NO_ACTION} marks a state with no preferred action)")
     text = "\n".join(f"  {line}".rstrip() for line in lines)
     return text if "utf" in (sys.stdout.encoding or "utf").lower() else text.translate(_ASCII_ARROWS)
 
 
-def _format_ranges(layout: StateLayout, symbols: list[str]) -> list[str]:
+def _format_ranges(axis: Axis, symbols: np.ndarray) -> list[str]:
     """Merge neighboring states that have the same action, and wrap the two rows at the line length."""
     ranges = []
-    for symbol, group in groupby(zip(layout.panels[0].x_ticks, symbols, strict=True), lambda pair: pair[1]):
+    for symbol, group in groupby(zip(axis.ticks, symbols, strict=True), lambda pair: pair[1]):
         first, *others = (tick for tick, _ in group)
         ranges.append((f"{first}..{others[-1]}" if others else first, symbol))
     lines, width = [], 2 + max(len(text) for entry in ranges for text in entry)
     for block in batched(ranges[:_MAX_RANGE_COUNT], max(1, _MAX_LINE_LENGTH // width)):
-        states, actions = zip((layout.x_label, "action"), *block, strict=True)
+        states, actions = zip((axis.label, "action"), *block, strict=True)
         lines += format_table(states, [actions]).splitlines()
     omitted_count = len(ranges) - _MAX_RANGE_COUNT
     return lines + [f"... and {omitted_count:,} more ranges"] * (omitted_count > 0)
 
 
-def _format_panel(panel: Panel, symbols: list[str]) -> list[str]:
-    """symbols has each display index's action."""
-    width = max(map(len, [*symbols, *panel.x_ticks]))
-    tick_width = max(map(len, panel.y_ticks), default=0)
-    lines = [panel.title] if panel.title else []
-    for row, indices in enumerate(panel.cells.tolist()):
-        line = f"{panel.y_ticks[row]:>{tick_width}}:" if panel.y_ticks else ""
-        for column, index in enumerate(indices):
-            letter = panel.letters[row][column] if panel.letters else "."
-            separator = "|" if (row, column) in panel.walls else " " * bool(line)
-            line += separator + (symbols[index] if letter in ".S" else letter).rjust(width)
+def _format_panel(panel: Panel, symbols: np.ndarray) -> list[str]:
+    x_ticks, y_ticks, lines = panel.x_axis.ticks, panel.y_axis.ticks, [panel.title] * bool(panel.title)
+    width, tick_width = max(map(len, [*symbols, *x_ticks])), max(map(len, y_ticks), default=0)
+    for row, row_symbols in enumerate(symbols[panel.cells]):
+        line = f"{y_ticks[row]:>{tick_width}}:" if y_ticks else ""
+        for column, symbol in enumerate(row_symbols):
+            line += ("|" if (row, column) in panel.walls else " " * bool(line)) + symbol.rjust(width)
         lines.append(line)
-    if panel.x_ticks:
-        lines.append(" " * (tick_width + 2) + " ".join(tick.rjust(width) for tick in panel.x_ticks))
-    return lines
+    return lines + [" " * (tick_width + 2) + " ".join(tick.rjust(width) for tick in x_ticks)] * bool(x_ticks)
 
 
 def write_q_table(env_spec: EnvSpec, settings: Settings, policy: Policy, directory: Path) -> list[str]:
@@ -109,24 +100,15 @@ def write_q_table(env_spec: EnvSpec, settings: Settings, policy: Policy, directo
 
     with replace_atomically(directory / "q_table.npy") as path:
         np.save(path, values.numpy())
-    with (
-        replace_atomically(directory / "q_table.csv") as path,
-        path.open("w", encoding="utf-8", newline="") as file,
-    ):
+    # The values need no quoting, and nine digits restore a float32 exactly.
+    row_format, csv_path = "%s" + ",%.9g" * values.shape[1] + "\r\n", directory / "q_table.csv"
+    with replace_atomically(csv_path) as path, path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerow(map(escape_csv_cell, header))
-        # The cells are numbers, which need no quoting. Nine digits restore a float32 exactly.
-        row_format = "%s" + ",%.9g" * values.shape[1] + "\r\n"
-        file.writelines(
-            row_format % (escape_csv_cell(row[0]), *row[1:])
-            for chunk in states.split(_ROWS_PER_CHUNK)
-            for row in list_rows(chunk)
-        )
+        for chunk in states.split(_ROWS_PER_CHUNK):
+            file.writelines(row_format % (escape_csv_cell(row[0]), *row[1:]) for row in list_rows(chunk))
 
     if values.shape[1] > _PRINTED_ACTION_COUNT:
-        return [
-            "",
-            f"The Q-table has {state_count:,} states and {values.shape[1]:,} actions; see q_table.csv.",
-        ]
+        return [f"\nThe Q-table has {state_count:,} states and {values.shape[1]:,} actions; see q_table.csv."]
     if mdp := env_spec.mdp:
         states = mdp.state_observations[mdp.reachable].unique()
     if omitted_count := max(0, len(states) - _PRINTED_ROW_COUNT):  # those with learned values come first

@@ -9,7 +9,6 @@ import struct
 import textwrap
 import time
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,9 @@ EVENT_FILE_PATTERN = "events.out.tfevents.*.qtorch"
 _CHARTED_TAGS = (SCORE_TAG, "exploring/return", "greedy/return")  # those that every environment has
 _BANDED_TAGS = (*_CHARTED_TAGS, "exact/gap")
 _MAX_TEXT_LENGTH = 8000
+_CRC_TABLE = list(range(256))
+for _ in range(8):
+    _CRC_TABLE = [x >> 1 ^ 0x82F63B78 * (x & 1) for x in _CRC_TABLE]  # the reflected Castagnoli polynomial
 
 Hyperparameters = Mapping[str, float | str]
 
@@ -156,14 +158,13 @@ def _create_hparams_summary(hyperparameters: Hyperparameters) -> Summary:
 
     Without a group name, TensorBoard identifies the run by its path, which is unique.
     """
-    data = HParamsPluginData()
-    data.session_start_info.start_time_secs = time.time()
-    for name, value in hyperparameters.items():
-        entry = data.session_start_info.hparams[_escape_text(name)]
-        if isinstance(value, str):
-            entry.string_value = _escape_text(value[:100])
-        else:
-            entry.number_value = value
+    hparams = {
+        _escape_text(name): {"string_value": _escape_text(x[:100])}
+        if isinstance(x, str)
+        else {"number_value": x}
+        for name, x in hyperparameters.items()
+    }
+    data = HParamsPluginData(session_start_info={"start_time_secs": time.time(), "hparams": hparams})
     return _create_plugin_summary("_hparams_/session_start_info", "hparams", data.SerializeToString())
 
 
@@ -179,18 +180,10 @@ def _create_band_layout() -> Summary:
     )
 
 
-@cache
-def _create_crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [x >> 1 ^ 0x82F63B78 * (x & 1) for x in table]  # the reflected Castagnoli polynomial
-    return table
-
-
 def _compute_masked_crc32c(data: bytes) -> bytes:
-    crc, table = 0xFFFFFFFF, _create_crc_table()
+    crc = 0xFFFFFFFF
     for byte in data:
-        crc = table[crc & 0xFF ^ byte] ^ crc >> 8
+        crc = _CRC_TABLE[crc & 0xFF ^ byte] ^ crc >> 8
     crc ^= 0xFFFFFFFF
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 

@@ -6,10 +6,16 @@ import pytest
 
 from qtorch.cli.main import main
 from qtorch.experiments.registry import EXPERIMENTS
+from qtorch.experiments.report import Report
 
 
 def run_experiment(name, seeds, **options):
-    return EXPERIMENTS[name](seeds, 0, **options).values
+    EXPERIMENTS[name].run(report := Report(seeds), **options)
+    return report
+
+
+def get_column(report, name):
+    return [row[name] for row in report.rows.values() if name in row]
 
 
 def test_the_command_lists_them_and_runs_one(capsys):
@@ -23,15 +29,14 @@ def test_the_command_lists_them_and_runs_one(capsys):
 
 
 def test_tutorial_solves_only_the_deterministic_lake():
-    values = run_experiment("frozen-lake", 6)
-    assert values["perfect"] == 6 and values["slippery"] < values["optimum"] - 0.1
+    deterministic, slippery = run_experiment("frozen-lake", 6).rows.values()
+    assert deterministic["optimal"] == 6 and slippery["greedy"] < slippery["its optimum"] - 0.1
 
 
 def test_q_iteration_is_stopped_by_a_noisy_evaluation():
-    values = run_experiment("q-iteration", 10)
-    assert (
-        values["stopped"] >= 3 and values["exact"] < values["ceiling"] < 0.8 and values["grid_optimal"] == 10
-    )
+    grid, lake = run_experiment("q-iteration", 10).rows.values()
+    assert lake["stopped"] >= 3 and lake["their exact return"] < lake["best possible"] < 0.8
+    assert grid["optimal"] == 10
 
 
 @pytest.mark.parametrize(
@@ -44,67 +49,66 @@ def test_q_iteration_is_stopped_by_a_noisy_evaluation():
     ],
 )
 def test_a_failure_is_diagnosed_and_the_healthy_run_is_not(name, causes):
-    assert [set(run["diagnosis"]) for run in run_experiment(name, 8).values()] == [set(), *causes]
+    diagnoses = get_column(run_experiment(name, 8), "diagnosis")
+    assert [set(text.split()) for text in diagnoses] == [{"-"}, *causes]
 
 
 def test_a_weak_trap_is_only_risked_with_stochastic_moves():
-    values = run_experiment("weak-trap", 2)
-    assert list(values["risks"].values()) == pytest.approx([0, 0.1, 0, 0], abs=0.002)
-    assert (values["trap -10"]["diagnosis"], list(values["trap -0.15"]["diagnosis"])) == ({}, ["weak-trap"])
+    report = run_experiment("weak-trap", 2)
+    risks = get_column(report, "trap -10") + get_column(report, "trap -0.15")
+    assert risks == pytest.approx([0, 0, 0.1, 0], abs=0.002)
+    assert get_column(report, "diagnosis") == ["-", "weak-trap"]
 
 
 def test_the_far_goal_wins_from_the_gamma_worked_out_on_paper():
-    for gamma, share in run_experiment("two-goals", 2).items():
-        assert share == (10 * gamma**5 - 0.1 * sum(gamma**step for step in range(1, 5)) > gamma)
+    report = run_experiment("two-goals", 2)
+    for name, row in report.rows.items():
+        gamma = float(name.split()[1])
+        assert (row["greedy"] > 5) == (10 * gamma**5 - 0.1 * sum(gamma**step for step in range(1, 5)) > gamma)
+    assert report.paragraphs[-1].endswith("From gamma 0.6 up, G wins.")
 
 
 def test_slipping_lengthens_the_episodes():
-    deterministic, _, stochastic = run_experiment("slippery-grid", 2).values()
-    assert (
-        deterministic["greedy_length"] == 6
-        and stochastic["greedy_length"] > 10
-        and stochastic["success_rate"] > 0.99
-    )
+    deterministic, _, stochastic = run_experiment("slippery-grid", 2).rows.values()
+    assert deterministic["length"] == 6 and stochastic["length"] > 10
+    assert stochastic["greedy"] > 0.98 * stochastic["its optimum"]
 
 
 def test_a_table_and_a_network_both_solve_the_lake():
-    assert min(run_experiment("table-vs-mlp", 2).values()) > 0.72
+    assert min(get_column(run_experiment("table-vs-mlp", 2), "greedy")) > 0.72
 
 
 def test_figure_3_5():
-    values = run_experiment("gridworld-values", 2)
-    assert values["values"][0].tolist() == pytest.approx([22.0, 24.4, 22.0, 19.4, 17.5], abs=0.05)
-    assert values["values"][4].tolist() == pytest.approx([14.4, 16.0, 14.4, 13.0, 11.7], abs=0.05)
-    assert values["error"] < 0.01
+    values, finding = run_experiment("gridworld-values", 2).paragraphs
+    assert values.splitlines()[::4] == ["22.0  24.4  22.0  19.4  17.5", "14.4  16.0  14.4  13.0  11.7"]
+    assert float(finding.split()[3]) < 0.01
 
 
 def test_example_6_6_and_figure_6_3():
-    values = run_experiment("cliff", 40, alphas=(0.1, 0.5))
-    late, early = values["late"], values["early"]
-    assert values["greedy"]["q"] == -13 > values["greedy"]["sarsa"]
-    assert -56 < late["q"] < -44 and -32 < late["sarsa"] < -23 < late["expected-sarsa"]
-    assert early["expected-sarsa", 0.5] > early["sarsa", 0.5] > early["q", 0.5] > early["q", 0.1]
+    report = run_experiment("cliff", 40, alphas=(0.1, 0.5))
+    q, sarsa, _ = get_column(report, "median greedy return")
+    assert q == -13 > sarsa
+    q, sarsa, expected_sarsa = get_column(report, "exploring, episodes 401 to 500")
+    assert -56 < q < -44 and -32 < sarsa < -23 < expected_sarsa
+    early = report.rows[0.5]
+    assert early["expected-sarsa"] > early["sarsa"] > early["q"] > report.rows[0.1]["q"]
 
 
 def test_figure_6_5():
-    values = run_experiment("maximization-bias", 2000)
-    assert (values["q"]["peak"], values["q"]["end"], values["double"]["end"]) == pytest.approx(
-        (0.94, 0.13, 0.07), abs=0.02
-    )
+    q, double = run_experiment("maximization-bias", 2000).rows.values()
+    shares = [float(text.rstrip("%")) for text in (*q.values(), double["by episode 300"])]
+    assert shares == pytest.approx([94, 13, 7], abs=2)
 
 
 def test_figure_8_2():
-    assert list(run_experiment("dyna-maze", 30).values()) == [
-        pytest.approx(25, abs=5),
-        pytest.approx(5, abs=1),
-        pytest.approx(3, abs=1),
-    ]
+    counts = get_column(run_experiment("dyna-maze", 30), "episodes until the mean is below 28 steps")
+    assert counts == [pytest.approx(25, abs=5), pytest.approx(5, abs=1), pytest.approx(3, abs=1)]
 
 
 def test_traces_shorten_learning():
-    values = run_experiment("traces", 30)
-    assert values["Q(0.9)"] < values["Q(0)"] / 2 and values["SARSA(0.9)"] < values["SARSA(0)"] / 2
+    counts = get_column(run_experiment("traces", 30), "episodes until the mean is below 28 steps")
+    assert counts[2] < counts[0] / 2 and counts[5] < counts[3] / 2  # λ = 0.9 and 0, for each rule
 
 
 def test_only_count_based_exploration_solves_deep_sea():
-    assert list(run_experiment("deep-sea", 3).values()) == [0, 0, 3, 3]
+    assert get_column(run_experiment("deep-sea", 3), "optimal") == [0, 0, 3, 3]

@@ -7,19 +7,12 @@ import pytest
 import torch
 from builders import Corridor
 from gymnasium import spaces
-from matplotlib.figure import Figure
 
 from qtorch.config.schema import Settings
 from qtorch.envs.loading import load_env
 from qtorch.reporting.history import Frame, find_unlearned_states
 from qtorch.reporting.layouts import create_layout
-from qtorch.reporting.state_figures import StateFigure, animate_states
-from qtorch.reporting.state_images import (
-    create_views,
-    get_cell_size,
-    render_frame,
-    render_panel,
-)
+from qtorch.reporting.state_images import StateRenderer
 from qtorch.reporting.tables import format_policy
 from qtorch.spaces import Observations
 
@@ -46,12 +39,10 @@ def create_layout_for(space):
 def test_every_kind_of_space_renders_at_any_value_scale(space, kind, scale):
     layout = create_layout_for(space)
     indices = torch.arange(len(layout.observations))
-    assert layout.kind == kind and layout.get_indices(layout.observations).equal(indices)
+    assert layout.kind == kind and layout.get_indices(layout.observations) == indices.tolist()
     frame = Frame(1, (indices + 1.0) * scale, (indices + 1) % 4 - 1, indices.float())
-    images = [render_frame(layout, frame), render_frame(layout, frame, of_visits=True)]
-    if scale != 0:  # matplotlib takes most of this test's time
-        images += animate_states(layout, create_views(layout, [frame], of_visits=np.isnan(scale)))
-    for image in images:
+    for of_visits in (False, True):
+        image = StateRenderer(layout, [frame], of_visits).render(frame, path=[0])
         assert max(image.size) < 1000 and len(image.getcolors(2**16)) > 2
     assert (
         max(map(len, format_policy(layout, frame.action, frame.visits).splitlines())) < 120 or kind == "grid"
@@ -70,16 +61,17 @@ def test_one_axis_is_plotted_against_the_state_and_printed_as_ranges():
         ["state", "10..12", "13", "14", "15"],
         ["action", "1", "0", "-1", "."],
     ]
-    (view,), figure = create_views(layout, [frame]), Figure()
-    values, actions = StateFigure(figure, layout, view).draw(view)
-    assert actions.get_ydata().tolist() == [2, 2, 2, 1, 0, None] and np.isnan(values.get_ydata()[5])
-    assert [label.get_text() for label in figure.axes[1].get_xticklabels()] == list(map(str, range(10, 16)))
-    assert view.limits == (0, 4)  # the last state has not been learned
+    is_drawn = np.ptp(np.array(StateRenderer(layout, [frame]).render(frame)), axis=-1) > 0  # not gray
+    left = is_drawn.any(0).argmax()
+    chart, marks = np.split(is_drawn[:, left + 40 : left + 480 : 80], 2)  # the center of each state's bar
+    assert chart.sum(0).tolist() == pytest.approx([20, 60, 100, 140, 180, 0], abs=1)  # the last is unlearned
+    rows = marks.argmax(0)
+    assert rows[0] == rows[2] < rows[3] < rows[4] and not marks[:, 5].any()
 
 
 def test_two_axes_are_labelled_with_their_keys_and_values():
     layout = create_layout_for(spaces.Dict(day=spaces.Discrete(2, start=1), stock=spaces.Discrete(3)))
-    assert (layout.y_label, layout.x_label) == ("day", "stock")
+    assert layout.panels[0][2:4] == (("stock", ["0", "1", "2"]), ("day", ["1", "2"]))
     lines = format_policy(layout, torch.tensor([0, 1, 2, 2, 2, 2])).splitlines()
     assert [line.split() for line in lines] == [
         ["1:", "-1", "0", "1"],
@@ -114,16 +106,18 @@ def test_heatmap_draws_each_cells_own_arrow():
     layout = create_layout(load_env({"env": "grid", "env_args": {"map": "S..\n..G"}}), Settings())
     left, right = layout.symbols.index("←"), layout.symbols.index("→")
     frame = Frame(1, torch.zeros(6), torch.tensor([-1, left, right, right, -1, -1]), torch.ones(6))
-    size, image = get_cell_size(layout), render_panel(layout, *layout.panels, *create_views(layout, [frame]))
-    is_white = (np.array(image) > 200).all(-1)
+    pixels, size = np.array(StateRenderer(layout, [frame]).render(frame)), 72
+    top, left = np.argwhere((pixels == (68, 1, 84)).all(-1))[0]  # the first cell has the lowest color
+    is_white = (pixels[top : top + 2 * size, left : left + 3 * size] > 200).all(-1)
     cells = is_white.reshape(2, size, 3, size).swapaxes(1, 2).reshape(6, size, size)[:, : size * 2 // 3]
     # An arrow is tallest at its head.
     directions = [np.sign(cell.sum(0).argmax() - size / 2) for cell in cells[1:4]]
     assert directions == [-1, 1, 1] and not cells[4].any()
 
 
-def test_animation_frames_keep_nothing_of_earlier_frames():
+def test_frames_share_one_scale():
     layout = create_layout_for(spaces.Discrete(6))
-    frames = [Frame(step, torch.arange(6.0) * step, torch.full((6,), step), None) for step in (1, 2, 1)]
-    first, second, third = animate_states(layout, create_views(layout, frames))
-    assert first == third != second
+    frames = [Frame(1, torch.arange(6.0) * factor, torch.ones(6).long(), None) for factor in (1, 2)]
+    first, second = map(StateRenderer(layout, frames).render, frames)
+    assert first != second == StateRenderer(layout, frames[1:]).render(frames[1])
+    assert first != StateRenderer(layout, frames[:1]).render(frames[0])

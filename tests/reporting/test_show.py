@@ -10,7 +10,7 @@ from gymnasium import spaces
 from PIL import Image
 
 import qtorch
-from qtorch.reporting.plots import Line, create_figure, select_step_scale
+from qtorch.reporting.plots import Line, create_figure, plot_lines, select_step_scale
 
 
 class MaskedCosts(gymnasium.Env):
@@ -105,3 +105,13 @@ def test_step_axis_is_logarithmic_only_if_learning_ends_early(returns, expected,
     axes = create_figure()[1]
     select_step_scale(axes, [Line(np.array([1, 10, 100, 1000]), scale * np.array(returns))])
     assert axes[0].get_xscale() == expected
+
+
+@pytest.mark.parametrize("label", ["short", "long " * 40])
+def test_legend_is_inside_the_figure_and_outside_the_axes(label):
+    figure, (axes,) = create_figure()
+    plot_lines(axes, {f"{index} {label}": Line([0, 1], [0, index]) for index in range(7)}, "step", "return")
+    figure.draw_without_rendering()
+    box = axes.get_legend().get_window_extent()
+    assert not box.overlaps(axes.bbox) and not box.overlaps(axes.xaxis.label.get_window_extent())
+    assert figure.bbox.count_contains(box.corners()) == 4
