@@ -30,19 +30,21 @@ def epsilon_greedy(q: Row, mask: Row, epsilon: Value, roll: Value) -> Value:
     return sample_candidate_action(q, mask, explore, minimum(uniform, LARGEST_UNIFORM))
 
 
-def _get_allowed_value(value: Value, allowed: Value) -> Value:
-    return where(allowed, value, 0.0)
+def _weigh_value(value: Value, weight: Value) -> Value:
+    return where(weight > 0.0, value * weight, 0.0)
 
 
-def _count_allowed(value: Value, allowed: Value) -> Value:
+def _compute_weighted_mean(q: Row, weights: Row) -> Value:
+    return reduce_sum(map_row(_weigh_value, q, weights, ())) / reduce_sum(weights)
+
+
+def _weigh_uniformly(value: Value, allowed: Value) -> Value:
     return to_float(allowed | (value < value))  # the second operand broadcasts to the shape of the row
 
 
 def compute_epsilon_greedy_value(q: Row, mask: Row, epsilon: Value) -> Value:
     """Return the expectation of q under the ε-greedy policy: ε·mean + (1 − ε)·max."""
-    mean = reduce_sum(map_row(_get_allowed_value, q, mask, ())) / reduce_sum(
-        map_row(_count_allowed, q, mask, ())
-    )
+    mean = _compute_weighted_mean(q, map_row(_weigh_uniformly, q, mask, ()))
     return epsilon * mean + (1.0 - epsilon) * best_value(q, mask)
 
 
@@ -60,19 +62,12 @@ def _weigh_boltzmann(value: Value, allowed: Value, best: Value, temperature: Val
     return where(allowed, to_float(exp(to_double(maximum(exponent, -80.0)))), 0.0)
 
 
-def _weigh_boltzmann_value(value: Value, allowed: Value, best: Value, temperature: Value) -> Value:
-    return value * _weigh_boltzmann(value, allowed, best, temperature)
-
-
 def sample_boltzmann_action(q: Row, mask: Row, temperature: Value, uniform: Value) -> Value:
     """Sample with probability proportional to exp(Q / temperature)."""
-    return sample_weighted_index(
-        map_row(_weigh_boltzmann, q, mask, (best_value(q, mask), temperature)), uniform
-    )
+    weights = map_row(_weigh_boltzmann, q, mask, (best_value(q, mask), temperature))
+    return sample_weighted_index(weights, uniform)
 
 
 def compute_boltzmann_value(q: Row, mask: Row, temperature: Value) -> Value:
     """Return the expectation of q under the Boltzmann policy."""
-    parameters = (best_value(q, mask), temperature)
-    total = reduce_sum(map_row(_weigh_boltzmann_value, q, mask, parameters))
-    return total / reduce_sum(map_row(_weigh_boltzmann, q, mask, parameters))
+    return _compute_weighted_mean(q, map_row(_weigh_boltzmann, q, mask, (best_value(q, mask), temperature)))

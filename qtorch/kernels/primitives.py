@@ -3,7 +3,7 @@
 A *kernel* is a function or a NamedTuple method that uses only Python operators, other kernels and
 primitives. Torch calls it once with [L, N] tensors. The fused backend compiles the same code for
 scalars: each *lane* (one environment of one learner) is then one loop iteration, and a tensor is a
-flat buffer. Float literals are float32 in both backends.
+flat buffer. In both backends, float literals are float32 and integers wrap around.
 """
 
 import math
@@ -17,12 +17,7 @@ from torch import Tensor
 
 type Value = Any  # [L, N] or [L, 1] in torch; one number in a fused kernel
 Static = Annotated[int, "static"]  # a NamedTuple field that is compiled as a constant, as every bool is
-SCALAR_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {}
-
-
-def scalar_form(tensor_form: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
-    """Register the decorated function as what the fused backend compiles instead of `tensor_form`."""
-    return lambda function: SCALAR_FORMS.__setitem__(tensor_form, function)
+IS_FUSED = False  # the compiler keeps only the first branch of `if IS_FUSED:`, which is the scalar form
 
 
 class Batch(NamedTuple):
@@ -39,83 +34,54 @@ def get_accumulator_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
 
 
+def _iterate_rows(first_row: int, stop_row: int, width: int, device: Any) -> Iterable[Value]:
+    if IS_FUSED:
+        return range(first_row * width, stop_row * width)
+    return [torch.arange(stop_row * width, device=device).view(stop_row, -1)]
+
+
 def iterate_lanes(batch: Batch, width: int = 1) -> Iterable[Value]:
     """Yield flat indices into an [L, N·width] tensor. A loop finishes before the next one starts."""
-    count = batch.stop_learner * batch.env_count * width
-    return [torch.arange(count, device=batch.device).view(batch.stop_learner, -1)]
-
-
-@scalar_form(iterate_lanes)
-def _(batch: Batch, width: int = 1) -> Iterable[Value]:
-    return range(batch.first_learner * batch.env_count * width, batch.stop_learner * batch.env_count * width)
+    return _iterate_rows(batch.first_learner, batch.stop_learner, batch.env_count * width, batch.device)
 
 
 def iterate_learners(batch: Batch) -> Iterable[Value]:
     """Yield flat indices into an [L, 1] tensor."""
-    return [torch.arange(batch.stop_learner, device=batch.device)[:, None]]
-
-
-@scalar_form(iterate_learners)
-def _(batch: Batch) -> Iterable[Value]:
-    return range(batch.first_learner, batch.stop_learner)
-
-
-def iterate_row(learner: Value, width: int) -> Iterable[Value]:
-    """Yield the flat indices of `learner`'s row in an [L, width] tensor."""
-    return [learner * width + torch.arange(width, device=learner.device)]
-
-
-@scalar_form(iterate_row)
-def _(learner: Value, width: int) -> Iterable[Value]:
-    return range(learner * width, (learner + 1) * width)
-
-
-def iterate_columns(lane: Value, count: int, stop: Value) -> Iterable[Value]:
-    """Yield 0 to `count` − 1 on a new first axis, for `gather`. Those from a lane's `stop` may be skipped."""
-    return [torch.arange(count, device=lane.device)[:, None, None]] if count else []
-
-
-@scalar_form(iterate_columns)
-def _(lane: Value, count: int, stop: Value) -> Iterable[Value]:
-    return range(stop)
-
-
-def accumulate_sum(total: Value, value: Value) -> Value:
-    """Add a value of a loop over `iterate_columns` or `iterate_row`, in an unspecified order."""
-    return total + value.sum_to_size(total.shape)
-
-
-@scalar_form(accumulate_sum)
-def _(total: Value, value: Value) -> Value:
-    return total + value
-
-
-def accumulate_min(smallest: Value, value: Value) -> Value:
-    return smallest.minimum(value.amin(0))
-
-
-@scalar_form(accumulate_min)
-def _(smallest: Value, value: Value) -> Value:
-    return min(smallest, value)
+    return _iterate_rows(batch.first_learner, batch.stop_learner, 1, batch.device)
 
 
 def iterate_first_learner(batch: Batch) -> Iterable[Value]:
     """Yield the lanes of learner 0, [1, N]. Read them with `gather`."""
-    return [torch.arange(batch.env_count, device=batch.device)[None]]
+    return _iterate_rows(0, int(batch.first_learner == 0), batch.env_count, batch.device)
 
 
-@scalar_form(iterate_first_learner)
-def _(batch: Batch) -> Iterable[Value]:
-    return range(batch.env_count if batch.first_learner == 0 else 0)
+def iterate_row(learner: Value, width: int) -> Iterable[Value]:
+    """Yield the flat indices of `learner`'s row in an [L, width] tensor."""
+    if IS_FUSED:
+        return range(learner * width, (learner + 1) * width)
+    return [learner * width + torch.arange(width, device=learner.device)]
+
+
+def iterate_columns(lane: Value, count: int, stop: Value) -> Iterable[Value]:
+    """Yield 0 to `count` − 1 on a new first axis, for `gather`. Those from a lane's `stop` may be skipped."""
+    if IS_FUSED:
+        return range(stop)
+    return [torch.arange(count, device=lane.device)[:, None, None]] if count else []
+
+
+def accumulate_sum(total: Value, value: Value) -> Value:
+    """Add a value of a loop over `iterate_columns` or `iterate_row`, in an unspecified order."""
+    return total + (value if IS_FUSED else value.sum_to_size(total.shape))
+
+
+def accumulate_min(smallest: Value, value: Value) -> Value:
+    return min(smallest, value) if IS_FUSED else smallest.minimum(value.amin(0))
 
 
 def get_learner(batch: Batch, lane: Value) -> Value:
+    if IS_FUSED:
+        return lane if batch.env_count == 1 else batch.first_learner
     return torch.arange(batch.stop_learner, device=batch.device)[:, None]
-
-
-@scalar_form(get_learner)
-def _(batch: Batch, lane: Value) -> Value:
-    return lane if batch.env_count == 1 else batch.first_learner
 
 
 def load(buffer: Tensor, index: Value) -> Value:
@@ -138,22 +104,20 @@ def scatter(table: Value, index: Value, value: Value) -> None:
     table.view(-1)[index] = value.to(table.dtype)
 
 
-SCALAR_FORMS |= {load: getitem, gather: getitem, store: setitem, scatter: setitem}
-
-
 def copy_row(destination: Tensor, row: Value, source: Value, source_row: Value, width: int) -> None:
     """Copy between tensors that are viewed as [any, width], converting the dtype."""
-    destination.view(-1, width)[row] = source.view(-1, width)[source_row].to(destination.dtype)
-
-
-@scalar_form(copy_row)
-def _(destination: Any, row: Value, source: Any, source_row: Value, width: int) -> None:
-    for column in range(width):
-        destination[row * width + column] = source[source_row * width + column]
+    if IS_FUSED:
+        for column in range(width):
+            destination[row * width + column] = source[source_row * width + column]
+    else:
+        destination.view(-1, width)[row] = source.view(-1, width)[source_row].to(destination.dtype)
 
 
 def scatter_add(table: Tensor, index: Value, value: Value) -> None:
     """Add at any flat index, duplicates included."""
+    if IS_FUSED:
+        table[index] += value
+        return
     totals, flat_index = table.view(-1), index.reshape(-1)
     values = value.to(table.dtype).expand_as(index).reshape(-1)
     copy_count = min(len(flat_index) // len(totals), 1024)
@@ -166,50 +130,31 @@ def scatter_add(table: Tensor, index: Value, value: Value) -> None:
     totals.add_(copies.scatter_add_(0, flat_index + copy * len(totals), values).view(copy_count, -1).sum(0))
 
 
+def scatter_max(table: Tensor, index: Value, value: Value) -> None:
+    if IS_FUSED:
+        table[index] = max(table[index], value)
+    else:
+        table.view(-1).scatter_reduce_(0, index.reshape(-1), value.to(table.dtype).reshape(-1), "amax")
+
+
 def add_to_learner(counter: Tensor, learner: Value, value: Value) -> None:
     """Add every lane's value to its learner's element of `counter`, [L, 1]."""
     counter.add_(value.sum(1, keepdim=True))
 
 
-@scalar_form(scatter_add)
-def _(table: Any, index: Value, value: Value) -> None:
-    table[index] += value
-
-
-SCALAR_FORMS[add_to_learner] = SCALAR_FORMS[scatter_add]
-
-
-def scatter_max(table: Tensor, index: Value, value: Value) -> None:
-    table.view(-1).scatter_reduce_(0, index.reshape(-1), value.to(table.dtype).reshape(-1), "amax")
-
-
-@scalar_form(scatter_max)
-def _(table: Any, index: Value, value: Value) -> None:
-    table[index] = max(table[index], value)
-
-
 def allocate_index(counter: Tensor, learner: Value, condition: Value) -> Value:
     """Return consecutive values of `counter`, [L, 1], to the lanes where `condition` holds, in order."""
-    index = counter + condition.cumsum(1) - 1
-    counter.add_(condition.sum(1, keepdim=True))
+    index = load(counter, learner) + (condition if IS_FUSED else condition.cumsum(1)) - 1
+    add_to_learner(counter, learner, condition)
     return index
 
 
-@scalar_form(allocate_index)
-def _(counter: Any, learner: Value, condition: Value) -> Value:
-    counter[learner] += condition
-    return counter[learner] - 1
-
-
 def where(condition: Value, if_true: Value, if_false: Value) -> Value:
+    if IS_FUSED:
+        return if_true if condition else if_false
     if isinstance(if_true, tuple):
         return tuple(torch.where(condition, *pair) for pair in zip(if_true, if_false, strict=True))
     return torch.where(condition, if_true, if_false)
-
-
-@scalar_form(where)
-def _(condition: Value, if_true: Value, if_false: Value) -> Value:
-    return if_true if condition else if_false
 
 
 def maximum(value: Value, lower_bound: Value) -> Value:
@@ -226,10 +171,6 @@ def clamp(value: Value, lower_bound: Value, upper_bound: Value) -> Value:
     return minimum(maximum(value, lower_bound), upper_bound)
 
 
-clip = torch.clamp  # one op, but NaN gives no bound
-SCALAR_FORMS[clip] = clamp
-
-
 def to_float(value: Value) -> Value:
     return value.float()
 
@@ -243,40 +184,11 @@ def to_index(value: Value) -> Value:
     return value.long()
 
 
-SCALAR_FORMS |= {to_float: np.float32, to_double: np.float64, to_index: np.int64}
-
 sin, cos, exp, log, sqrt = torch.sin, torch.cos, torch.exp, torch.log, torch.sqrt
+clip = torch.clamp  # one op, but NaN gives no bound
+
+# The primitives whose scalar form is another function, which the compiler substitutes.
+SCALAR_FORMS: dict[Any, Callable[..., Any]] = {clip: clamp, add_to_learner: scatter_add}
+SCALAR_FORMS |= {load: getitem, gather: getitem, store: setitem, scatter: setitem}
+SCALAR_FORMS |= {to_float: np.float32, to_double: np.float64, to_index: np.int64}
 SCALAR_FORMS |= {sin: math.sin, cos: math.cos, exp: math.exp, log: math.log, sqrt: math.sqrt}
-
-
-def power(base: Value, exponent: Value) -> Value:
-    """`exponent` is a non-negative integer."""
-    return base**exponent
-
-
-@scalar_form(power)
-def _(base: Value, exponent: Value) -> Value:
-    result = np.float64(1)
-    while exponent > 0:
-        result = result * base if exponent & 1 else result
-        base, exponent = base * base, exponent >> 1
-    return result
-
-
-def wrapping_add(first: Value, second: Value) -> Value:
-    """Add int64 values modulo 2^64. In a fused kernel, overflow with `+` is undefined."""
-    return first + second
-
-
-@scalar_form(wrapping_add)
-def _(first: Value, second: Value) -> Value:
-    return np.int64(np.uint64(first) + np.uint64(second))
-
-
-def wrapping_multiply(first: Value, second: Value) -> Value:
-    return first * second
-
-
-@scalar_form(wrapping_multiply)
-def _(first: Value, second: Value) -> Value:
-    return np.int64(np.uint64(first) * np.uint64(second))

@@ -8,20 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtorch.kernels.primitives import (
-    Value,
-    cos,
-    gather,
-    load,
-    log,
-    minimum,
-    sqrt,
-    store,
-    to_float,
-    where,
-    wrapping_add,
-    wrapping_multiply,
-)
+from qtorch.kernels.primitives import Value, cos, gather, load, log, minimum, sqrt, store, to_float, where
 
 # SplitMix64's constants (Steele, Lea and Flood 2014), as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -40,14 +27,14 @@ def derive_seed(*keys: int) -> int:
 
 def _mix_bits(bits: Value) -> Value:
     """The masks turn the arithmetic shifts into logical ones."""
-    bits = wrapping_multiply(bits ^ ((bits >> 30) & (2**34 - 1)), _FIRST_MULTIPLIER)
-    bits = wrapping_multiply(bits ^ ((bits >> 27) & (2**37 - 1)), _SECOND_MULTIPLIER)
+    bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * _FIRST_MULTIPLIER
+    bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * _SECOND_MULTIPLIER
     return bits ^ ((bits >> 31) & (2**33 - 1))
 
 
 def _hash_counter(counter: Value, stream: int) -> Value:
     """Streams 2k and 2k + 1 share a hash."""
-    return _mix_bits(wrapping_add(counter, _STREAM_OFFSETS[stream >> 1]))
+    return _mix_bits(counter + _STREAM_OFFSETS[stream >> 1])
 
 
 def create_counters(seed: int, shape: tuple[int, int], device: torch.device) -> Tensor:
@@ -58,7 +45,7 @@ def create_counters(seed: int, shape: tuple[int, int], device: torch.device) -> 
 
 def advance_counter(counters: Tensor, lane: Value) -> Value:
     """Return the lane's next counter, which is good for streams 0 to 7."""
-    counter = wrapping_add(load(counters, lane), _STREAM_OFFSETS[4])
+    counter = load(counters, lane) + _STREAM_OFFSETS[4]
     store(counters, lane, counter)
     return counter
 
@@ -113,11 +100,8 @@ class RandomStream:
 @contextmanager
 def seed_global_generators(seed: int, device: torch.device) -> Iterator[None]:
     """torch.nn layers use torch's global generators, whose state belongs to the caller and its threads."""
-    devices = [] if device.type == "cpu" else [device]
-    with (
-        _GLOBAL_GENERATOR_LOCK,
-        torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
-    ):
+    devices, device_type = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    with _GLOBAL_GENERATOR_LOCK, torch.random.fork_rng(devices, device_type=device_type):
         torch.default_generator.manual_seed(seed)
         if devices:
             state = torch.Generator(device).manual_seed(seed).get_state()

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from qtorch.kernels.primitives import (
+    SCALAR_FORMS,
     Batch,
     Value,
     gather,
     get_accumulator_dtype,
     iterate_lanes,
-    power,
-    scalar_form,
     scatter_add,
     store,
     to_double,
@@ -30,13 +29,9 @@ def compute_step_size(alpha: Tensor, alpha_end: Tensor, spent_fraction: Tensor) 
     return alpha * (1 - spent_fraction).where(ratio == 0, ratio**spent_fraction)
 
 
-def compute_merged_step_size(alpha: Value, sample_count: Value) -> Value:
-    """Return 1 − (1 − alpha)^sample_count, the combined step of that many updates toward one target."""
-    return 1.0 - power(1.0 - to_double(alpha), sample_count)
-
-
 def _compute_change(alpha: Value, error_sum: Value, sample_count: Value) -> Value:
-    return to_float(compute_merged_step_size(alpha, sample_count) * (error_sum / sample_count))
+    """1 − (1 − alpha)^sample_count is the combined step of that many updates toward one target."""
+    return to_float((1.0 - (1.0 - to_double(alpha)) ** sample_count) * (error_sum / sample_count))
 
 
 class PendingUpdates(NamedTuple):
@@ -100,8 +95,7 @@ def apply_td_updates(updates: PendingUpdates, batch: Batch, width: int = 1) -> N
         table.add_(change)
 
 
-@scalar_form(apply_td_updates)
-def _(updates: Any, batch: Batch, width: int = 1) -> None:
+def _apply_td_updates_by_lane(updates: Any, batch: Batch, width: int = 1) -> None:
     table, lane_count = updates.table, batch.env_count * width
     if lane_count == 1:
         for lane in iterate_lanes(batch):
@@ -124,3 +118,6 @@ def _(updates: Any, batch: Batch, width: int = 1) -> None:
             if sums[slot] > 0:
                 table[cell] += _compute_change(sums[slot + 2], sums[slot + 1], np.int64(sums[slot]))
                 sums[slot], sums[slot + 1] = 0, 0
+
+
+SCALAR_FORMS[apply_td_updates] = _apply_td_updates_by_lane

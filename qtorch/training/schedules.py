@@ -20,7 +20,6 @@ from qtorch.kernels.primitives import (
     iterate_learners,
     load,
     maximum,
-    power,
     store,
     to_float,
     to_index,
@@ -52,7 +51,7 @@ class EpsilonDecay(NamedTuple):
     factor: Tensor
 
     def compute_epsilon(self, learner: int, episodes: Tensor) -> Tensor:
-        epsilon = load(self.start, learner) * power(load(self.factor, learner), episodes)
+        epsilon = load(self.start, learner) * load(self.factor, learner) ** episodes
         return to_float(maximum(epsilon, load(self.end, learner)))
 
 

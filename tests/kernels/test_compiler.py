@@ -16,7 +16,7 @@ import qtorch
 from qtorch.kernels.backends import kernel_cache
 from qtorch.kernels.backends.eager import EagerBackend
 from qtorch.kernels.backends.fused import FusedBackend
-from qtorch.kernels.primitives import iterate_lanes, load, store, to_index
+from qtorch.kernels.primitives import iterate_lanes, load, store, to_float, to_index
 from qtorch.kernels.rows import gather_row, get_action_value
 
 NUMBER, NUMPY_SCALAR, ARRAY, PAIR = 1.0, np.float32(1), np.ones(2, np.float32), (0.0, 1.0)
@@ -60,6 +60,13 @@ def add_keyword_only(value, *, amount=1):
 )
 def test_keyword_and_default_arguments_keep_their_values(function, expected):
     assert apply_function(function) == apply_function(function, EagerBackend(CPU)) == expected
+
+
+def test_integers_wrap_around_as_in_torch():
+    def detect_overflow(value):
+        return to_float(to_index(value) + (2**63 - 1) < to_index(value))
+
+    assert apply_function(detect_overflow) == apply_function(detect_overflow, EagerBackend(CPU)) == 1
 
 
 def read_attribute(module):

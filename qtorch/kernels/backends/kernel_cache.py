@@ -36,10 +36,8 @@ def _describe_processor() -> tuple[str, str]:
 
 
 def _create_target_machine() -> llvm.TargetMachine:
-    name, features = _describe_processor()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        name, features, opt=3, jit=True
-    )
+    processor, target = _describe_processor(), llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(*processor, opt=3, jit=True)
 
 
 def _get_object(function: FunctionType, signature: Node) -> bytes:

@@ -29,35 +29,24 @@ from numba.extending import infer_getattr, lower_builtin, models, register_model
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.signature import (
     LITERAL_TYPES,
-    Buffer,
-    Constant,
+    Argument,
     Node,
     Record,
-    Scalar,
     find_user_code,
     iterate_nodes,
 )
 from qtorch.kernels.primitives import SCALAR_FORMS, accumulate_sum
 
-_LIBRARY_MODULES = ("builtins", "math", "numpy", "_operator")  # Numba implements their functions
+_LIBRARIES = ("builtins", "math", "numpy", "_operator")  # Numba implements their functions
 # These symbols exist only in a process that has imported Numba, or stand for an address in this one.
 _PROCESS_SYMBOL = re.compile(r"numba[._]|NRT_|_?Py")
-_INT64 = llvm_ir.IntType(64)
 
 
 class _BufferType(types.CPointer):
     """A tensor's memory. Unlike a Numba array it has no reference count and no negative indices."""
 
 
-class _EmptyRecordType(types.NamedTuple):
-    """Numba omits `self` from a method call if its type is falsy, as that of an empty tuple is."""
-
-    def __bool__(self) -> bool:
-        return True
-
-
 register_model(_BufferType)(models.PointerModel)
-register_model(_EmptyRecordType)(models.TupleModel)
 
 
 @lower_builtin(operator.getitem, _BufferType, types.Integer)
@@ -80,14 +69,12 @@ def _translate_value(value: Any) -> Any:
         return tuple.__new__(type(value), map(_translate_value, value))
     if isinstance(value, LITERAL_TYPES | np.generic | np.ndarray):
         return value
-    if callable(value):
-        value = SCALAR_FORMS.get(value, value)
-        if isinstance(value, FunctionType):
-            _get_function_type(value)
-        if isinstance(value, FunctionType) or hasattr(value, "_fields"):
-            return value
-        if getattr(value, "__module__", None) in _LIBRARY_MODULES:
-            return value
+    value = SCALAR_FORMS.get(value, value) if callable(value) else value
+    if isinstance(value, FunctionType):
+        _get_function_type(value)  # registers it with Numba
+        return value
+    if callable(value) and (hasattr(value, "_fields") or getattr(value, "__module__", "") in _LIBRARIES):
+        return value
     raise TypeError(f"its {type(value).__name__} object is not a number, a tuple, a NumPy array or a kernel")
 
 
@@ -115,10 +102,12 @@ def _infer_type(function_ir: Any, variable: Any, argument_types: Any) -> Any:
     return types.none if isinstance(source, ir.Const) and source.value is None else None
 
 
-def _evaluate_none_test(function_ir: Any, branch: Any, argument_types: Any) -> bool | None:
-    """Return the value of a condition `x is None` or `x is not None`, if the types decide it."""
+def _evaluate_condition(function_ir: Any, branch: Any, argument_types: Any) -> bool | None:
+    """Return the value of `IS_FUSED`, or of `x is None` or `x is not None` if the types decide it."""
     call = guard(get_definition, function_ir, branch.cond)  # Numba wraps each condition in bool()
     test = guard(get_definition, function_ir, call.args[0]) if getattr(call, "op", "") == "call" else call
+    if isinstance(test, ir.Global) and test.name == "IS_FUSED":
+        return True
     if getattr(test, "op", "") != "binop" or test.fn not in (operator.is_, operator.is_not):
         return None
     left, right = (_infer_type(function_ir, operand, argument_types) for operand in (test.lhs, test.rhs))
@@ -127,7 +116,7 @@ def _evaluate_none_test(function_ir: Any, branch: Any, argument_types: Any) -> b
 
 @register_pass(mutates_CFG=True, analysis_only=False)
 class _TranslateKernel(FunctionPass):
-    """Substitutes scalar forms and float32 literals, and removes the branches for parts that are None."""
+    """Removes the branches for tensor forms and for parts that are None, and translates the values."""
 
     _name = "translate_kernel"
 
@@ -136,16 +125,16 @@ class _TranslateKernel(FunctionPass):
 
     def run_pass(self, state: Any) -> bool:
         function_ir = state.func_ir
-        modules: dict[str, ModuleType] = {}
         for block in function_ir.blocks.values():
-            _translate_block(block, modules)
-            branch = block.terminator
-            if isinstance(branch, ir.Branch):
-                condition = _evaluate_none_test(function_ir, branch, state.args)
+            if isinstance(branch := block.terminator, ir.Branch):
+                condition = _evaluate_condition(function_ir, branch, state.args)
                 if condition is not None:
                     block.body[-1] = ir.Jump(branch.truebr if condition else branch.falsebr, branch.loc)
         for label in compute_cfg_from_blocks(function_ir.blocks).dead_nodes():
             del function_ir.blocks[label]
+        modules: dict[str, ModuleType] = {}
+        for block in function_ir.blocks.values():
+            _translate_block(block, modules)
         return True
 
 
@@ -157,7 +146,7 @@ class _UnlinkedLibrary(codegen.JITCodeLibrary):
         self.sources: dict[str, None] = {}  # an ordered set
 
     def add_ir_module(self, module: Any) -> None:
-        self.sources[str(module)] = None
+        self.sources[str(module).replace(" nsw ", " ")] = None  # signed integers then wrap, as in torch
 
     def add_linking_library(self, library: Any) -> None:
         if isinstance(library, _UnlinkedLibrary):
@@ -180,7 +169,7 @@ def _compile_function(function: FunctionType, argument_types: tuple[Any, ...]) -
     flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.forceinline, flags.boundscheck, flags.nrt, flags.error_model = True, True, False, "numpy"
-    if function is SCALAR_FORMS[accumulate_sum]:
+    if function is accumulate_sum:
         flags.fastmath = {"reassoc"}  # so that LLVM can vectorize a sum
     contexts, library = (cpu_target.typing_context, cpu_target.target_context), _UnlinkedLibrary("kernel")
     try:
@@ -220,7 +209,7 @@ def _create_template(function: FunctionType, owner: Any = None) -> Any:
                 raise _create_error(f"a call of {function.__qualname__}", str(error)) from None
             bound.apply_defaults()
             argument_types = tuple(
-                types.unliteral(each) if isinstance(each, types.Type) else _get_type(Constant(each))
+                types.unliteral(each) if isinstance(each, types.Type) else _get_type(each)
                 for each in bound.arguments.values()
             )
             signature = _compile_function(function, argument_types).signature.replace(pysig=python_signature)
@@ -242,22 +231,18 @@ class _MethodResolver(AttributeTemplate):
 
     def generic_resolve(self, owner: Any, name: str) -> Any:  # type: ignore[override]
         method = vars(owner.instance_class).get(name)
-        return (
-            types.BoundFunction(_create_template(method, owner), owner)
-            if inspect.isfunction(method)
-            else None
-        )
+        is_method = isinstance(method, FunctionType)
+        return types.BoundFunction(_create_template(method, owner), owner) if is_method else None
 
 
 def _get_type(node: Node) -> Any:
     if isinstance(node, Record):
-        record_type = types.NamedTuple if node.fields else _EmptyRecordType
-        return record_type([_get_type(field) for field in node.fields], node.record_class)
-    if isinstance(node, Constant):
-        value = _translate_value(node.value)
+        return types.NamedTuple([_get_type(field) for field in node.fields], node.record_class)
+    if not isinstance(node, Argument):
+        value = _translate_value(node)
         return _get_function_type(value) if isinstance(value, FunctionType) else typeof(value)
     element = from_dtype(np.dtype(node.dtype))
-    if isinstance(node, Scalar):
+    if node.vector_size is None:
         return element
     return _BufferType(types.UniTuple(element, node.vector_size) if node.vector_size else element)
 
@@ -267,39 +252,33 @@ def _build_value(node: Node, builder: Any, arguments: Any) -> Any:
     if isinstance(node, Record):
         fields = [_build_value(field, builder, arguments) for field in node.fields]
         return context.make_tuple(builder, node_type, fields)
-    if isinstance(node, Constant):
-        is_number = isinstance(node.value, int)
-        return context.get_constant(node_type, node.value) if is_number else context.get_dummy_value()
-    value = arguments[node.argument]
-    if node.dtype == "float32" and isinstance(node, Scalar):
-        value = builder.trunc(value, llvm_ir.IntType(32))
+    if not isinstance(node, Argument):
+        return context.get_constant(node_type, node) if isinstance(node, int) else context.get_dummy_value()
+    value = arguments[node.position]
+    if node.vector_size is None:
+        value = builder.ptrtoint(value, llvm_ir.IntType(node_type.bitwidth))
     return builder.bitcast(value, context.get_value_type(node_type))
 
 
 def _create_entry_module(result: Any, signature: Node) -> llvm.ModuleRef:
-    """Return a module whose `run_kernel(int64* arguments)` returns whether `result(state)` raised."""
-    context, status_type = cpu_target.target_context, llvm_ir.IntType(32)
-    leaves = {node.argument: node for node in iterate_nodes(signature) if isinstance(node, Buffer | Scalar)}
-    is_buffer = [isinstance(leaves[index], Buffer) for index in range(len(leaves))]
-    parameter_types = [llvm_ir.IntType(8).as_pointer() if buffer else _INT64 for buffer in is_buffer]
+    """Return a module whose `run_kernel(void** arguments)` returns whether `result(state)` raised."""
+    context, int32, pointer = cpu_target.target_context, llvm_ir.IntType(32), llvm_ir.IntType(8).as_pointer()
+    count = len({node.position for node in iterate_nodes(signature) if isinstance(node, Argument)})
     module = context.create_module("entry")
 
-    # Each buffer becomes a `noalias` parameter, which lets LLVM vectorize the loops over lanes.
-    body = llvm_ir.Function(module, llvm_ir.FunctionType(status_type, parameter_types), "body")
+    # Each argument becomes a `noalias` parameter, which lets LLVM vectorize the loops over lanes.
+    body = llvm_ir.Function(module, llvm_ir.FunctionType(int32, [pointer] * count), "body")
     body.attributes.add("noinline")
-    for parameter, buffer in zip(body.args, is_buffer, strict=True):
-        if buffer:
-            parameter.add_attribute("noalias")
+    for parameter in body.args:
+        parameter.add_attribute("noalias")
     builder = llvm_ir.IRBuilder(body.append_basic_block())
     state = _build_value(signature, builder, body.args)
     status, _ = context.call_internal_no_propagate(builder, result.fndesc, result.signature, [state])
-    builder.ret(builder.zext(status.is_error, status_type))
+    builder.ret(builder.zext(status.is_error, int32))
 
-    entry = llvm_ir.Function(module, llvm_ir.FunctionType(status_type, [_INT64.as_pointer()]), "run_kernel")
+    entry = llvm_ir.Function(module, llvm_ir.FunctionType(int32, [pointer.as_pointer()]), "run_kernel")
     builder = llvm_ir.IRBuilder(entry.append_basic_block())
-    words = [builder.load(builder.gep(entry.args[0], [_INT64(index)])) for index in range(len(leaves))]
-    pairs = zip(words, parameter_types, strict=True)
-    arguments = [word if kind is _INT64 else builder.inttoptr(word, kind) for word, kind in pairs]
+    arguments = [builder.load(builder.gep(entry.args[0], [int32(index)])) for index in range(count)]
     builder.ret(builder.call(body, arguments))
     return llvm.parse_assembly(str(module))
 

@@ -8,6 +8,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from qtorch.kernels.primitives import SCALAR_FORMS, Static
@@ -15,19 +16,12 @@ from qtorch.kernels.primitives import SCALAR_FORMS, Static
 LITERAL_TYPES = int | float | str | bytes | slice | None  # their `repr` identifies them
 
 
-class Buffer(NamedTuple):
-    argument: int  # the index of its address among the arguments
+class Argument(NamedTuple):
+    """A number, or the address of a tensor."""
+
+    position: int
     dtype: str
-    vector_size: int  # D for a float [L, N, D] tensor, otherwise 0
-
-
-class Scalar(NamedTuple):
-    argument: int
-    dtype: str
-
-
-class Constant(NamedTuple):
-    value: int | FunctionType | None
+    vector_size: int | None = None  # None for a number; D for a float [L, N, D] tensor; otherwise 0
 
 
 class Record(NamedTuple):
@@ -35,7 +29,7 @@ class Record(NamedTuple):
     fields: tuple[Any, ...]  # a Node for each field
 
 
-type Node = Buffer | Scalar | Constant | Record
+type Node = Record | Argument | FunctionType | int | None  # the last three are constants
 
 
 @cache
@@ -49,28 +43,30 @@ def split_state(state: Any) -> tuple[Node, list[int]]:
     Distinct tensors in the tree must not overlap: the compiler assumes that they do not.
     """
     arguments: list[int] = []
-    indices: dict[int, int] = {}  # by address
+    positions: dict[int, int] = {}  # by address
 
     def add_argument(value: int) -> int:
         arguments.append(value)
         return len(arguments) - 1
 
-    def visit(value: Any, static: bool) -> Node:
+    def visit(value: Any, is_static: bool) -> Node:
         if isinstance(value, Tensor):
             if not (value.is_contiguous() and value.is_cpu):
                 raise ValueError("a fused kernel needs contiguous CPU tensors")
             address = value.data_ptr() or id(value)  # an empty tensor has no address
-            if address not in indices:
-                indices[address] = add_argument(address)
+            if address not in positions:
+                positions[address] = add_argument(address)
             vector_size = value.shape[2] if value.ndim == 3 else 0
-            return Buffer(indices[address], str(value.dtype).removeprefix("torch."), vector_size)
+            return Argument(positions[address], str(value.dtype).removeprefix("torch."), vector_size)
         if isinstance(value, tuple):
-            return Record(type(value), tuple(map(visit, value, _find_static_fields(type(value)))))
-        if static or value is None or isinstance(value, bool | FunctionType):
-            return Constant(value)
+            # Numba omits `self` from a method call on an empty tuple, so such a record gets one field.
+            fields = tuple(map(visit, value, _find_static_fields(type(value)))) or (None,)
+            return Record(type(value), fields)
+        if is_static or value is None or isinstance(value, bool | FunctionType):
+            return value
         if isinstance(value, float):
-            return Scalar(add_argument(struct.unpack("<i", struct.pack("<f", value))[0]), "float32")
-        return Scalar(add_argument(value), "int64")
+            return Argument(add_argument(struct.unpack("<i", struct.pack("<f", value))[0]), "float32")
+        return Argument(add_argument(value), "int64")
 
     return visit(state, False), arguments
 
@@ -85,7 +81,7 @@ def iterate_nodes(node: Node) -> Iterator[Node]:
 @cache
 def find_user_code(signature: Node) -> tuple[Any, ...]:
     """Return the functions and classes of a signature that are defined outside qtorch."""
-    heads = [node[0] for node in iterate_nodes(signature)]  # a Constant's value, or a Record's class
+    heads = [node.record_class if isinstance(node, Record) else node for node in iterate_nodes(signature)]
     return tuple(head for head in heads if callable(head) and not head.__module__.startswith("qtorch."))
 
 
@@ -104,13 +100,13 @@ def hash_code(root: Any) -> str:
             parts.append(len(value))
             for item in (type(value), *value):
                 describe(item, names)
-        elif isinstance(value, FunctionType | type | ModuleType):
+        elif isinstance(value, FunctionType | type | ModuleType) and value is not torch:
             key = (value, names) if isinstance(value, ModuleType) else value
             is_new = key not in visit_order
             parts.append((value.__name__, visit_order.setdefault(key, len(visit_order))))
             if is_new:
                 describe(*_find_dependencies(value, names))
-        else:  # a library's function; the compiler refuses any other object
+        else:  # torch or a library's function; the compiler refuses any other object
             parts.append(str(getattr(value, "__name__", type(value).__name__)))
 
     describe(root, ())
