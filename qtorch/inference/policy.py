@@ -186,10 +186,10 @@ def tabulate_q_function(
     return torch.cat([q_function(stack)[learners] for stack in stacks], 1)
 
 
-def create_inference_setup(factory: AgentFactory, learner_count: int, device: torch.device) -> Setup:
+def create_inference_setup(factory: AgentFactory, learner_count: int, device: Any = "cpu") -> Setup:
     factory = replace(factory, settings=replace(factory.settings, seeds=learner_count, device=str(device)))
     gamma = torch.full((learner_count, 1), factory.settings.gamma, device=device)
-    return factory.create_setup(gamma, EagerBackend(device))
+    return factory.create_setup(gamma, EagerBackend(gamma.device))
 
 
 def create_q_function(factory: AgentFactory, weights: StateDict) -> QFunction:

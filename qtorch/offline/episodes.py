@@ -4,10 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from qtorch.config.schema import Settings
 from qtorch.kernels.random import derive_seed
 from qtorch.logs.dataset import Dataset
+from qtorch.logs.labels import MAX_CATEGORY_COUNT
 from qtorch.logs.table import factorize
 from qtorch.offline.defaults import compute_effective_horizon
 
@@ -15,9 +18,9 @@ _MIN_EPISODE_COUNT = 10
 _DISCOUNTED_HORIZON_COUNT = 8  # γ^t is below 4e-4 after this many effective horizons
 _TIME_LIMIT_P_VALUE = 1e-4
 _MAX_BOUND_COST = 10**7  # operations
-MIN_EPISODE_COUNT = 8
+_MIN_SAMPLE_EPISODES, _MIN_TRANSITION_COUNT = 8, 50  # for any estimate
+_MAX_FINITE_SAMPLE_SIZE, _MAX_CONTINUOUS_SAMPLE_SIZE = 1_000_000, 100_000  # rows
 _MAX_COPY_COUNT = 10  # of a single row; one that is more frequent is a common outcome
-_MIN_DISTINCT_COUNT = 64  # of values that count as measurements
 
 
 class Objective(NamedTuple):
@@ -105,19 +108,21 @@ def truncate_at_time_limit(dataset: Dataset, objective: Objective) -> Dataset:
 
 
 class Sample(NamedTuple):
-    """Some whole episodes of a log. Each array is [N]."""
+    """Some whole episodes of a log, without their copies. Each tensor is [N]."""
 
-    rows: np.ndarray  # indices into the log
-    episodes: np.ndarray  # numbered from 0 in random order
-    steps: np.ndarray
-    copy_counts: np.ndarray
+    rows: Tensor  # indices into the log
+    episodes: Tensor  # numbered from 0 in random order
+    steps: Tensor
+    rewards: Tensor
+    discounts: Tensor
+    propensities: Tensor  # NaN if the log has none
+    copy_counts: Tensor
+    start_weights: Tensor  # 0 except in the first row of an episode
+    inner_weights: Tensor  # of the rows that represent the steps before the last
+    final_weights: Tensor  # of those that represent the last step
 
-    def count_episodes(self) -> int:
-        """The count includes the copies."""
-        return int(self.copy_counts[self.steps == 0].sum())
-
-    def select(self, mask: np.ndarray) -> "Sample":
-        return Sample._make(array[mask] for array in self)
+    def select(self, mask: Tensor) -> "Sample":
+        return Sample._make(tensor[mask] for tensor in self)
 
 
 def index_rows(*arrays: np.ndarray) -> np.ndarray:
@@ -134,48 +139,56 @@ def _hash_rows(*arrays: np.ndarray) -> np.ndarray:
     return hashes
 
 
-def _find_originals(dataset: Dataset, sample: Sample) -> np.ndarray:
-    """Return a key for each episode of `sample`, which only its copies share."""
-    rows, starts = sample.rows, np.flatnonzero(sample.steps == 0)
-    states = index_rows(dataset.observation[rows])
+def _find_originals(dataset: Dataset, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Return a key for each episode in `rows`, which only its copies share."""
+    states, starts = index_rows(dataset.observation[rows]), np.flatnonzero(steps == 0)
     pairs = index_rows(states, dataset.action[rows])
     transitions = index_rows(pairs, dataset.next_observation[rows], dataset.terminated[rows])
     outcomes = index_rows(transitions, dataset.reward[rows])
-    contents = index_rows(np.add.reduceat(_hash_rows(outcomes, sample.steps), starts) >> 11)
+    contents = index_rows(np.add.reduceat(_hash_rows(outcomes, steps), starts) >> 11)
     counts, outcome_count = np.bincount(contents), outcomes.max() + 1
 
     # Equal episodes are copies if they are too long to recur by chance, or if they hold measurements:
     # states that do not recur, or many rewards that the transitions do not determine.
     surprisals = np.log(np.bincount(states)[states] / np.bincount(outcomes)[outcomes])
     is_copy = np.add.reduceat(surprisals, starts) > np.log(100 * len(starts))
-    is_random = outcome_count > 1.1 * (transitions.max() + 1)
-    has_measured_rewards = is_random and outcome_count > 3 * (pairs.max() + 1)
-    if (has_measured_rewards and len(np.unique(dataset.reward[rows])) > _MIN_DISTINCT_COUNT) or (
-        not dataset.observations.finite and 2 * (states.max() + 1) > outcome_count
-    ):
+    has_random_rewards = outcome_count > max(1.1 * (transitions.max() + 1), 3 * (pairs.max() + 1))
+    has_measured_rewards = has_random_rewards and len(np.unique(dataset.reward[rows])) > MAX_CATEGORY_COUNT
+    if has_measured_rewards or (not dataset.observations.finite and 2 * (states.max() + 1) > outcome_count):
         is_copy |= counts[contents] <= _MAX_COPY_COUNT
     # If all the counts have a common factor, the whole log was repeated.
-    factor = (
-        np.gcd.reduce(counts) if len(counts) >= MIN_EPISODE_COUNT and outcome_count > pairs.max() + 1 else 1
-    )
-    ranks = np.empty_like(contents)
-    ranks[np.argsort(contents, kind="stable")] = np.arange(len(contents))
-    return np.where(is_copy, (counts.cumsum() - counts)[contents], ranks) // factor
+    may_repeat = len(counts) >= _MIN_SAMPLE_EPISODES and outcome_count > pairs.max() + 1
+    keys = np.where(is_copy, (counts.cumsum() - counts)[contents], contents.argsort(stable=True).argsort())
+    return keys // np.gcd.reduce(counts) if may_repeat else keys
 
 
-def draw_sample(dataset: Dataset, objective: Objective, max_row_count: int, seed: int) -> Sample:
-    """A log of more than `max_row_count` rows gives about that many, from random episodes."""
+def draw_sample(dataset: Dataset, objective: Objective, seed: int) -> Sample:
+    """Return the rows for the estimates. In a large log they are those of random episodes."""
     generator, lengths = np.random.default_rng(derive_seed(seed, 7)), objective.lengths
-    steps, max_length = objective.list_steps(), max_row_count // MIN_EPISODE_COUNT
-    episode_count = max_row_count / np.minimum(lengths, max_length).mean()
-    is_drawn = generator.permutation(len(lengths)) < episode_count
+    size = _MAX_FINITE_SAMPLE_SIZE if dataset.observations.finite else _MAX_CONTINUOUS_SAMPLE_SIZE
+    steps, max_length = objective.list_steps(), size // _MIN_SAMPLE_EPISODES
+    is_drawn = generator.permutation(len(lengths)) < size / np.minimum(lengths, max_length).mean()
     rows = np.flatnonzero(np.repeat(is_drawn, lengths) & (steps < max_length))
-    sample = Sample(rows, (steps[rows] == 0).cumsum() - 1, steps[rows], np.ones_like(rows))
-
-    keys = _find_originals(dataset, sample)
-    originals = np.unique(keys, return_index=True)[1]
-    numbers = np.full(len(keys), -1)
-    numbers[originals] = generator.permutation(len(originals))
-    copy_counts = np.bincount(keys)[keys][sample.episodes]
-    sample = sample._replace(episodes=numbers[sample.episodes], copy_counts=copy_counts)
+    keys, steps = _find_originals(dataset, rows, steps[rows]), steps[rows]
+    originals, numbers = np.unique(keys, return_index=True)[1], np.full(len(keys), -1)
+    numbers[originals], episodes = generator.permutation(len(originals)), (steps == 0).cumsum() - 1
+    counts, is_limit = np.bincount(keys)[keys][episodes].astype(float), steps + 1 == objective.time_limit
+    propensities = np.full(len(rows), np.nan) if dataset.propensity is None else dataset.propensity[rows]
+    outcomes = dataset.reward[rows], objective.discount * ~dataset.terminated[rows], propensities
+    weights = counts, counts * (steps == 0) / len(keys), counts * (dataset.is_transition[rows] & ~is_limit)
+    final_weights = counts * (is_limit == (objective.horizon == objective.time_limit))
+    sample = Sample._make(
+        map(torch.from_numpy, (rows, numbers[episodes], steps, *outcomes, *weights, final_weights))
+    )
     return sample.select(sample.episodes >= 0)
+
+
+def split_rows(dataset: Dataset, sample: Sample) -> np.ndarray:
+    """Return the rows of each fit, [F, N]: the odd and the even episodes, if they suffice, and all rows."""
+    row_sets = np.zeros((3, len(dataset.action)), bool)
+    row_sets[1 - sample.episodes.numpy() % 2, sample.rows.numpy()] = row_sets[2] = True
+    is_large = (
+        dataset.is_transition.sum() >= _MIN_TRANSITION_COUNT
+        and sample.episodes.max() + 1 >= _MIN_SAMPLE_EPISODES
+    )
+    return row_sets if is_large and (row_sets & dataset.is_transition).any(1).all() else row_sets[2:]

@@ -1,7 +1,10 @@
-"""One offline training: the policy, its coverage and its comparison with the logged behavior."""
+"""Fitting a policy to a log, with the agents' own update rules.
+
+F fits run at once: one for each half of the log, if it is large enough, and a last one for all its rows.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,21 +12,31 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.definition import AgentFactory
+from qtorch.agents.dqn.learner import DqnLearner
+from qtorch.agents.dqn.loss import get_built_in_loss
+from qtorch.agents.dqn.networks import QNetwork
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.agents.tabular.q_table import create_indexer
+from qtorch.agents.tabular.table_agent import TableAgent
+from qtorch.errors import TrainingError
 from qtorch.inference.policy import create_inference_setup, tabulate_q_function
+from qtorch.kernels.backends.selection import create_backend
 from qtorch.kernels.discretizer import compute_states
+from qtorch.kernels.rows import get_action_value
+from qtorch.kernels.updates import compute_step_size
 from qtorch.logs.dataset import Dataset
-from qtorch.offline import fitting, pessimism
-from qtorch.offline.comparison import CrossFit, Learners, create_log_result, list_offline_scalars
-from qtorch.offline.episodes import MIN_EPISODE_COUNT, create_objective, draw_sample, truncate_at_time_limit
-from qtorch.types import Curves, StateDict
+from qtorch.offline.comparison import Learners, compare_with_behavior, describe_log
+from qtorch.offline.episodes import create_objective, draw_sample, split_rows, truncate_at_time_limit
+from qtorch.offline.pessimism import solve_log
+from qtorch.spaces import Observations
+from qtorch.types import Curves, Loss, NetworkFunction, Setup, StateDict, Transition, TransitionBatch
 
+_CQL_WEIGHT = 0.3
 _IMITATION_LEVEL = 30.0  # with this much pessimism, a network's softmax imitates the behavior
 _DEFAULT_LEVELS = (0.3, 0.01)
-_MIN_TRANSITION_COUNT = 50  # for any estimate
-_MAX_FINITE_SAMPLE_SIZE, _MAX_CONTINUOUS_SAMPLE_SIZE = 1_000_000, 100_000  # rows, for the estimates
-type RowSets = Sequence[np.ndarray | slice]
+_TABLE_SAMPLES_PER_PAIR, _MIN_TABLE_BATCH_SIZE, _MAX_TABLE_BATCH_SIZE = 4, 256, 2**16
+type Sampler = Callable[[Tensor], Transition]  # from uniform random numbers, [L, B]
+type Update = Callable[[Transition, Tensor, bool], Tensor | None]  # like `DqnLearner.update`
 
 
 class LogOutcome(NamedTuple):
@@ -33,63 +46,129 @@ class LogOutcome(NamedTuple):
     result: dict[str, Any]  # entries of result.json
 
 
-class _Fit(NamedTuple):
-    learners: Learners
-    weights: StateDict  # each [L, ...]
-    masks: Tensor | None
-    coverage: dict[str, Any]
+def _create_sampler(log: Dataset, row_weights: np.ndarray) -> Sampler:
+    """row_weights: [F, N]. Each fit has L / F consecutive learners."""
+    totals = torch.from_numpy(np.cumsum(row_weights * log.is_transition, 1, float))
+    arrays = log.observation, log.action.astype(np.int64), log.reward.astype(np.float32), log.next_observation
+    fields = *arrays, log.terminated, log.terminated, log.next_allowed_actions
+
+    def sample(uniform: Tensor) -> Transition:
+        rows = torch.searchsorted(totals, uniform.view(len(totals), -1) * totals[:, -1:], right=True)
+        batch: Any = (x if x is None else torch.from_numpy(x)[rows.view_as(uniform)] for x in fields)
+        return Transition(*batch)
+
+    return sample
 
 
-def _fit_finite(
-    dataset: Dataset, factory: AgentFactory, loop: fitting.UpdateLoop, rows: np.ndarray | slice
-) -> _Fit:
-    settings, indexer = (
-        factory.settings,
-        create_indexer(create_inference_setup(factory, 1, torch.device("cpu"))),
-    )
-    counts = pessimism.count_transitions(dataset, indexer, rows)
-    model = pessimism.solve_pessimistically(counts, settings, is_final=isinstance(rows, slice))
-    masks = torch.from_numpy(model.masks[:-1])
-    if settings.agent == "mlp":
-        network = fitting.fit_network(factory, fitting.list_model_transitions(model, settings.gamma), loop)
-        q = tabulate_q_function(network, torch.arange(len(masks), device=settings.device), 1)[0].cpu()
-    else:
-        q = fitting.fit_table(factory, model, loop) if settings.agent == "table" else model.q[:-1].float()
-        q[torch.from_numpy(~counts.table[:-1].any(1))] = model.unknown_value
-    q, state_count = demote_untried_actions(q, masks)[None], int(counts.logged_pairs.any(1).sum())
-    coverage = {
-        "states": state_count,
-        "coverage": len(counts.pairs) / (state_count * dataset.actions.size),
-        "logged_pairs": len(counts.pairs),
-        "rare_pairs": int(pessimism.find_rare_pairs(counts.table, settings.pessimism or 0).sum()),
-        "unknown_successors": int(counts.outcome_counts[counts.find_unknown_successors()].sum()),
-    }
-    return _Fit(
-        lambda observations: q[:, compute_states(indexer, observations)],
-        network.get_weights() if settings.agent == "mlp" else {"q": q},
-        masks if dataset.observations.finite else None,
-        coverage,
-    )
+class _Fitter:
+    """Each `fit_` method returns the Q-functions of the F fits, and the weights of their L learners."""
 
+    def __init__(self, factory: AgentFactory, on_progress: Callable[[int, float], None]) -> None:
+        self._factory, self._settings, self._on_progress = factory, factory.settings, on_progress
+        self.td_errors: dict[int, list[float]] = {}  # each learner's mean, by update count
+        self.coverage: dict[str, Any] = {}  # this and the masks are those of the last fit
+        self.masks: Tensor | None = None
 
-def _fit_continuous(
-    dataset: Dataset, factory: AgentFactory, loop: fitting.UpdateLoop, row_sets: RowSets, levels: list[float]
-) -> list[_Fit]:
-    """Train a learner for each set of rows and each level of pessimism, all at once."""
-    transitions = fitting.select_transitions(dataset, row_sets, len(levels))
-    network = fitting.fit_network(factory, transitions, loop, levels * len(row_sets))
-    indices, reward_unit = torch.arange(len(row_sets) * len(levels)), transitions.compute_reward_unit()
+    def _run_updates(self, setup: Setup, sample: Sampler, batch_size: int, update: Update) -> None:
+        settings, step_count, device = setup.settings, setup.settings.steps or 0, setup.device
+        alphas = torch.tensor([settings.alpha, np.nan if settings.alpha_end is None else settings.alpha_end])
+        step_sizes = compute_step_size(alphas[0], alphas[1], torch.arange(step_count) / step_count).to(device)
+        for count, alpha in enumerate(step_sizes[:, None, None].repeat(1, setup.learners, 1), 1):
+            uniform = torch.rand(
+                len(alpha), batch_size, generator=setup.dice.generator, device=device, dtype=float
+            )
+            step = Transition._make(x.to(device) if torch.is_tensor(x) else x for x in sample(uniform.cpu()))
+            is_logged = count % max(1, step_count // settings.logs) == 0 or count == step_count
+            if (td_errors := update(step, alpha, is_logged)) is not None and is_logged:
+                if not td_errors.isfinite().all():
+                    raise TrainingError(f"the values diverged at update {count:,}; lower --alpha")
+                self.td_errors[count] = td_errors.abs().mean(1).tolist()
+                self._on_progress(count, count / step_count)
 
-    def compute_q_values(learners: Tensor, observations: Tensor) -> Tensor:
-        q = tabulate_q_function(network, observations.to(factory.settings.device), len(indices), learners)
-        return q.cpu() / reward_unit
+    def _train_network(self, sample: Sampler, learner_count: int, loss: Loss | None = None) -> QNetwork:
+        setup = create_inference_setup(self._factory, learner_count, self._settings.device)
+        learner = DqnLearner(replace(setup, backend=create_backend(setup.settings)), loss)
 
-    return [
-        _Fit(
-            partial(compute_q_values, each), {k: x[each] for k, x in network.get_weights().items()}, None, {}
+        def update(step: Transition, alpha: Tensor, needs_errors: bool) -> Tensor | None:
+            discount = setup.gamma * ~step.terminated
+            batch = TransitionBatch(*step[:3], discount, step.next_observation, step.next_mask)
+            return learner.update(batch, alpha, needs_errors)
+
+        self._run_updates(setup, sample, self._settings.batch_size, update)
+        return learner.online
+
+    def _train_table(self, sample: Sampler, learner_count: int, states: Observations) -> Tensor:
+        batch_size = _TABLE_SAMPLES_PER_PAIR * self.coverage["logged_pairs"]
+        batch_size = min(max(batch_size, _MIN_TABLE_BATCH_SIZE), _MAX_TABLE_BATCH_SIZE)
+        settings = replace(self._settings, num_envs=batch_size, centering=True)
+        factory = replace(self._factory, settings=settings, observations=states)
+        agent = TableAgent(setup := create_inference_setup(factory, learner_count))
+
+        def update(step: Transition, alpha: Tensor, needs_errors: bool) -> Tensor:
+            agent.learn(step, alpha, torch.zeros_like(alpha))
+            return agent.td_errors
+
+        self._run_updates(setup, sample, batch_size, update)
+        return agent.q_values(torch.arange(states.size).repeat(learner_count, 1))
+
+    def fit_finite(self, log: Dataset, row_sets: np.ndarray) -> tuple[Learners, StateDict]:
+        """Every agent solves the pessimistic model of the states, or of their bins. row_sets: [F, N]."""
+        indexer = create_indexer(create_inference_setup(self._factory, 1))
+        space = Observations([[]], [0], [indexer.state_count - 1], [True])
+        states, next_states = (
+            compute_states(indexer, torch.from_numpy(x)).numpy()
+            for x in (log.observation, log.next_observation)
         )
-        for each in indices.split(len(levels))
-    ]
+        changes: Any = {"observations": space, "observation": states, "next_observation": next_states}
+        log, fits = replace(log, **changes), torch.arange(len(row_sets))[:, None]
+        *tables, coverages = zip(*(solve_log(log, rows, self._settings) for rows in row_sets), strict=True)
+        counts, masks, rewards, q = (torch.from_numpy(np.stack(each)) for each in tables)
+        q, is_known, self.coverage, weights = q[:, :-1].float(), counts.any(2), coverages[-1], None
+        if self._settings.agent != "model":
+            sample_log = _create_sampler(
+                log, row_sets * (masks / counts.clamp(min=1)).numpy()[:, states, log.action]
+            )
+
+            def sample(uniform: Tensor) -> Transition:
+                step = sample_log(uniform)
+                ends = step.terminated | ~is_known[fits, step.next_observation]
+                state, successor = step.observation.long(), step.next_observation.long() * ~ends
+                reward = rewards[fits, state, step.action].float()
+                return Transition(state, step.action, reward, successor, ends, ends, masks[fits, successor])
+
+            if self._settings.agent == "table":
+                q = self._train_table(sample, len(fits), space).where(is_known[:, :-1, None], q)
+            else:
+                network, all_states = self._train_network(sample, len(fits)), torch.arange(space.size)
+                q = tabulate_q_function(network, all_states.to(self._settings.device), len(fits)).cpu()
+                weights = network.get_weights()
+        q = torch.stack(list(map(demote_untried_actions, q, masks[:, :-1])))
+        self.masks = masks[-1, :-1].clone() if self._factory.observations.finite else None
+        return lambda fit, x: q[fit, None][:, compute_states(indexer, x)], weights or {"q": q}
+
+    def fit_continuous(
+        self, log: Dataset, row_sets: np.ndarray, levels: Sequence[float]
+    ) -> tuple[Learners, StateDict]:
+        """Run discrete CQL (Kumar et al. 2020), with a learner for each fit and each level of pessimism.
+
+        Its loss pushes down the actions that the log does not take: logsumexp Q(s,·) − Q(s,a), with Q
+        measured in the rewards' standard deviations.
+        """
+        unit = float(log.reward.std() if np.ptp(log.reward) else abs(log.reward[0])) or 1.0
+        device, learners = self._settings.device, torch.arange(len(row_sets) * len(levels))
+        weights = 2 * _CQL_WEIGHT * unit**2 * torch.tensor([*levels] * len(row_sets), device=device)[:, None]
+        compute_td_loss = self._factory.code.get("loss") or get_built_in_loss(self._settings)
+
+        def compute_loss(batch: TransitionBatch, online: NetworkFunction, target: NetworkFunction) -> Tensor:
+            log_policy = get_action_value((online(batch.observation) / unit).log_softmax(-1), batch.action)
+            return compute_td_loss(batch, online, target) - weights * log_policy
+
+        def compute_q_values(fit: int, observations: Tensor) -> Tensor:
+            selected = learners.split(len(levels))[fit]
+            return tabulate_q_function(network, observations.to(device), len(learners), selected).cpu() / unit
+
+        network = self._train_network(_create_sampler(log, row_sets), len(learners), compute_loss)
+        return compute_q_values, network.get_weights()
 
 
 def learn_from_log(
@@ -97,37 +176,27 @@ def learn_from_log(
 ) -> LogOutcome:
     """`on_progress` receives the number of updates and the completed fraction."""
     settings, objective = factory.settings, create_objective(dataset, factory.settings)
-    training_log, is_finite = truncate_at_time_limit(dataset, objective), dataset.observations.finite
-    sample_size = _MAX_FINITE_SAMPLE_SIZE if is_finite else _MAX_CONTINUOUS_SAMPLE_SIZE
-    sample = draw_sample(dataset, objective, sample_size, settings.seed)
-    cross_fit = CrossFit(dataset, objective, sample, settings.seed)
-    row_sets: RowSets = [*cross_fit.list_training_rows(), slice(None)]
-    if (
-        dataset.is_transition.sum() < _MIN_TRANSITION_COUNT
-        or sample.episodes.max() + 1 < MIN_EPISODE_COUNT
-        or not all(training_log.is_transition[rows].any() for rows in row_sets)
-    ):
-        row_sets = row_sets[-1:]
-
-    if is_finite or settings.agent != "mlp":
-        levels, loop = [settings.pessimism or 0.0], fitting.UpdateLoop(len(row_sets), on_progress)
-        fits = [_fit_finite(training_log, factory, loop, rows) for rows in row_sets]
+    log, sample = truncate_at_time_limit(dataset, objective), draw_sample(dataset, objective, settings.seed)
+    row_sets, fitter = split_rows(log, sample), _Fitter(factory, on_progress)
+    levels = list(_DEFAULT_LEVELS) if settings.pessimism is None else [settings.pessimism]
+    if dataset.observations.finite or settings.agent != "mlp":
+        learners, weights = fitter.fit_finite(log, row_sets)
     else:
-        levels = [
-            _IMITATION_LEVEL,
-            *(_DEFAULT_LEVELS if settings.pessimism is None else [settings.pessimism]),
-        ]
-        loop = fitting.UpdateLoop(1, on_progress)
-        fits = _fit_continuous(training_log, factory, loop, row_sets, levels)
-    best, comparison = min(1, len(levels) - 1), None
-    if len(fits) > 1:
-        candidates = range(len(levels)) if settings.pessimism is None else [best]
-        best, comparison = cross_fit.compare([fit.learners for fit in fits], candidates)
+        learners, weights = fitter.fit_continuous(log, row_sets, levels := [_IMITATION_LEVEL, *levels])
+    best, result = min(1, len(levels) - 1), describe_log(dataset, settings, sample)
+    if len(row_sets) > 1:
+        candidates = list(range(len(levels))) if settings.pessimism is None else [best]
+        best, comparison = compare_with_behavior(dataset, objective, sample, learners, candidates)
+        result |= comparison | {"diagnosis": result["diagnosis"] | comparison["diagnosis"]}
+    result |= fitter.coverage | ({"pessimism": levels[best]} if settings.pessimism is None else {})
 
-    result = create_log_result(dataset, settings, objective, sample, comparison) | fits[-1].coverage
-    result |= {"pessimism": levels[best]} if settings.pessimism is None else {}
-    curves = {tag: [(settings.steps or 0, value, 0.0)] for tag, value in list_offline_scalars(result).items()}
-    if loop.td_errors:
-        curves["learning/td_error"] = [(count, x[best - len(levels)], 0.0) for count, x in loop.td_errors]
-    weights = {name: tensor[best, None].clone() for name, tensor in fits[-1].weights.items()}
-    return LogOutcome(weights, fits[-1].masks, curves, result)
+    scalars = {f"data/{key}": result[key] for key in ("coverage", "held_out_support") if key in result}
+    for name, key in (("policy", "estimated"), ("behavior", "behavior")) if len(row_sets) > 1 else ():
+        tags = (f"estimate/{name}_value{suffix}" for suffix in ("", "_low", "_high"))
+        scalars |= zip(tags, (result[f"{key}_value"], *result[f"{key}_interval"]), strict=True)
+    curves, learner = {tag: [(settings.steps or 0, x, 0.0)] for tag, x in scalars.items()}, best - len(levels)
+    if fitter.td_errors:
+        curves["learning/td_error"] = [(count, x[learner], 0.0) for count, x in fitter.td_errors.items()]
+    return LogOutcome(
+        {name: x[learner, None].clone() for name, x in weights.items()}, fitter.masks, curves, result
+    )

@@ -37,7 +37,8 @@ def _describe_estimates(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if "estimated_value" in result:
         yield "estimate of", f"the {result['estimate_of']}"
         policy = _format_interval(result["estimated_value"], result["estimated_interval"])
-        yield "  this policy", f"{policy}, estimated from held-out rows"
+        source = "held-out rows" if result.get("estimate_is_held_out", True) else "all rows, less a margin"
+        yield "  this policy", f"{policy}, estimated from {source}"
         logged = "" if result.get("logged_return") is None else f"; {result['logged_return']:.5g} as logged"
         behavior = _format_interval(result["behavior_value"], result["behavior_interval"])
         yield "  the behavior", behavior + logged

@@ -79,6 +79,17 @@ def test_shrinkage_pools_noisy_rows_across_similar_states():
     assert (shrunk <= plain + 1e-6).all()  # a bonus would be collected forever in a loop
 
 
+def test_shrinkage_does_not_reward_a_loop():
+    """Action s advances from state s, and the others stay. Any action ends 2% of the episodes, at a cost."""
+    for seed in range(4):
+        generator = np.random.default_rng(seed)
+        states, actions = generator.integers(4, size=8000), generator.integers(16, size=8000)
+        next_states, is_lost = states + (actions == states), generator.random(8000) < 0.02
+        rewards, terminated = np.where(is_lost, -1, next_states == 4), is_lost | (next_states == 4)
+        log = dict(zip(COLUMNS, (states, actions, rewards, next_states, terminated), strict=True))
+        assert list(map(train(data=log).policy(), range(4))) == [0, 1, 2, 3]
+
+
 def test_estimate_is_not_inflated_by_selecting_noise():
     """Every action is worth 0, but the best of 10 sample means of 8 rows is about 0.54."""
     generator = np.random.default_rng(0)
@@ -95,15 +106,17 @@ def test_estimate_is_the_episode_return_or_else_the_discounted_return():
     actions = np.random.default_rng(0).integers(2, size=400)
     log = {"state": np.arange(400) % 4, "action": actions, "reward": actions, "terminated": np.zeros(400)}
     result = train(data=log | {"episode": np.arange(400) // 20}).result
-    assert (result["estimated_value"], result["behavior_value"]) == pytest.approx(
-        (20, actions.sum() / 20), 0.005
-    )
+    # An episode's last row has no successor, so the four earlier visits to state 3 are estimated without it.
+    rewards = actions.reshape(20, 5, 4)
+    expected = 5 * rewards[..., :3].mean((0, 1)).sum() + 4 * rewards[:, :4, 3].mean() + rewards[..., 3].mean()
+    assert (result["estimated_value"], result["behavior_value"]) == pytest.approx((20, expected))
     assert result["logged_return"] == pytest.approx(actions.sum() / 20)
+
     result = train(data=log | {"next_state": np.arange(1, 401) % 4}, gamma=0.9).result
     assert result["estimate_of"].startswith("discounted")
-    assert (result["estimated_value"], result["behavior_value"]) == pytest.approx(
-        (10, 10 * actions.mean()), 0.02
-    )
+    assert result["estimated_value"] == pytest.approx(10 * (1 - 0.9**80))  # eight effective horizons
+    # A half's start states are not uniform: their shares vary by 0.022, and their values by under 0.1.
+    assert result["behavior_value"] == pytest.approx(10 * actions.mean(), abs=3 * 0.022)
 
 
 def make_continuous_log(row_count=1000):

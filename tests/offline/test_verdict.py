@@ -5,7 +5,8 @@ import pytest
 import torch
 from builders import train
 
-from qtorch.offline.evaluation import EvaluationRows, evaluate_policy
+from qtorch.offline.episodes import Sample
+from qtorch.offline.evaluation import evaluate_policy
 from qtorch.reporting.offline_summary import format_offline_summary
 
 
@@ -38,10 +39,11 @@ def test_influences_are_the_derivatives_of_the_value_by_the_row_weights(is_dense
     discounts, starts = (steps < 2).double(), (steps == 0).double() / 1000
 
     def evaluate(weights):
-        rows = EvaluationRows(
-            features, features.roll(-1, 0), 6, steps, rewards, discounts, starts, weights, weights
+        rows, no_propensities = torch.arange(3000), torch.full((3000,), torch.nan)
+        sample = Sample(
+            rows, rows // 3, steps, rewards, discounts, no_propensities, weights, starts, weights, weights
         )
-        return evaluate_policy(rows, is_match, 3)
+        return evaluate_policy(sample, 3, torch.stack([features, features.roll(-1, 0)]), is_match)
 
     weights, direction = (
         torch.ones(3000).double(),
@@ -106,7 +108,10 @@ def test_a_time_limit_that_is_logged_as_termination_is_not_a_risk():
         data=make_episodes([10] * 100, state=states, action=actions, reward=rewards, terminated=is_last)
     )
     assert list(map(run.policy(), range(8))) == [1] * 8
-    assert (run.result["verdict"], run.result["estimated_value"]) == ("better", pytest.approx(-498, abs=0.05))
+    # Each of 16 pairs of a half and a state lacks action 1 in the last step with probability 4%. That costs
+    # 0.2 / 16, and occurs over three times in under 1% of the logs.
+    assert run.result["verdict"] == "better"
+    assert run.result["estimated_value"] == pytest.approx(-498, abs=3 * 0.2 / 16)
 
 
 def test_the_horizon_is_a_given_step_limit_even_if_no_logged_episode_reaches_it():
@@ -127,11 +132,25 @@ def test_a_return_that_the_estimator_cannot_reproduce_gives_no_verdict():
     assert "does not reproduce the logged return" in result["verdict_reason"]
 
 
-def test_a_gain_on_few_rows_is_unclear():
+def test_a_gain_on_few_rows_allows_for_a_loss_that_they_do_not_show():
+    """Action 1 could lose 100 once in 50 rows: 30 rows then have no loss with probability 0.98^30 = 55%."""
     actions = np.arange(3000) % 100 == 0
     result = train(data=make_bandit_log(actions, np.random.default_rng(0).normal(actions, 0.1))).result
-    assert result["improvement_interval"][0] > 0
     assert (result["verdict"], result["improvement_rows"]) == ("unclear", pytest.approx(30, abs=3))
+    assert "too few" in result["verdict_reason"]
+    for interval in (result["estimated_interval"], result["improvement_interval"]):
+        assert contains(interval, 0.98 - 0.02 * 100) and contains(interval, 1)
+
+
+def test_a_route_that_one_half_lacks_does_not_lower_a_deterministic_estimate():
+    """Five steps cost 1 each, unless action 1 skips them. Only one episode does so."""
+    lengths = np.append(1, [5] * 399)
+    is_last, skips = np.arange(1, 6) == lengths[:, None], lengths[:, None] == 1
+    log = make_episodes(lengths, state=np.arange(5), action=skips, reward=-1, terminated=is_last)
+    result = train(data=log, pessimism=0).result
+    assert -1.5 < result["estimated_value"] <= -1  # each half scores a policy that returns about -5
+    assert result["verdict"] == "unclear" and contains(result["estimated_interval"], -5)
+    assert "estimated from all rows" in "".join(format_offline_summary(result))
 
 
 def test_a_loss_that_a_rare_action_has_escaped_by_chance_is_allowed_for():
