@@ -22,7 +22,9 @@ def print_lines(*lines: object) -> None:
 
 
 def quote_argument(path: Path | str) -> str:
-    return shlex.quote(str(path)) if os.name == "posix" else f'"{path}"'
+    if os.name == "posix":
+        return shlex.quote(str(path))
+    return str(path) if re.fullmatch(r"[\w.:/=+-]+", str(path)) else f'"{path}"'  # for cmd and PowerShell
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
