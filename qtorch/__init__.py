@@ -8,7 +8,7 @@ __lazy_modules__ = [
     *(f"qtorch.api.{name}" for name in ("exporting", "loading", "show", "solving", "training", "vector_env")),
     *(f"qtorch.kernels.{name}" for name in ("exploration", "rows", "targets")),
     *("qtorch.inference.policy", "qtorch.mdp.finite_mdp", "qtorch.training.callbacks", "qtorch.types"),
-    "qtorch.sweeps.runner",
+    *("qtorch.sweeps.runner", "qtorch.sweeps.tuning"),
 ]
 
 import gymnasium
@@ -29,10 +29,12 @@ from qtorch.kernels.rows import get_action_value
 from qtorch.kernels.targets import best_value, td_target
 from qtorch.mdp.finite_mdp import FiniteMDP
 from qtorch.sweeps.runner import sweep
+from qtorch.sweeps.tuning import tune
 from qtorch.training.callbacks import Observer, Snapshot
 from qtorch.types import Agent, Setup, Transition
 
 __all__ = ["Policy", "Run", "UsageError", "evaluate", "export", "load", "show", "solve", "sweep", "train"]
+__all__ += ["tune"]
 # For a user's own environment, agent or training loop:
 __all__ += ["Agent", "FiniteMDP", "Observer", "QNetwork", "ReplayBuffer", "Setup", "Snapshot", "Transition"]
 __all__ += ["make_vector_env", "register_rule"]

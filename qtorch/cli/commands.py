@@ -96,16 +96,23 @@ def run_trace_command(**flags: Any) -> None:
         print_lines(line)
 
 
-def run_sweep_command(**flags: Any) -> None:
-    with show_progress("sweeping") as update:
-        result = qtorch.sweep(progress=lambda fraction: update(fraction, ""), **flags)
+def run_tune_command(**flags: Any) -> None:
+    run_sweep_command(True, **flags)
+
+
+def run_sweep_command(tunes: bool = False, **flags: Any) -> None:
+    with show_progress("tuning" if tunes else "sweeping") as update:
+        result = (qtorch.tune if tunes else qtorch.sweep)(
+            progress=lambda fraction: update(fraction, ""), **flags
+        )
     assert result.path is not None
     best_config = get_portable_settings(result.outcomes[0].configuration.get_plan().settings)
     code_flags = format_code_flags(serialize_settings(best_config))
     print_lines(
         result,
         "",
-        f"Saved in {result.path}: results.csv, curves.csv, curves.pdf, curves.png, sensitivity.png",
+        f"Saved in {result.path}: results.csv, curves.csv, curves.pdf, curves.png"
+        + (", result.json" if tunes else ", sensitivity.png"),
         f"  tensorboard --logdir {quote_argument(result.path)}",
         f"  qtorch train --config {quote_argument(result.path / 'config.toml')}{code_flags}",
         f"Training the best configuration again for {result.path / BEST} failed: {result.best_failure_reason}"

@@ -26,6 +26,11 @@ def count_outcomes(returns: Tensor) -> Metrics:
     return {name: flags.double().mean(0) for name, flags in outcomes.items()}
 
 
+def compute_t_quantile(degrees: int) -> float:
+    """Return the 97.5th percentile of Student's distribution."""
+    return sum(term / degrees**power for power, term in enumerate(_STUDENT_T_SERIES))
+
+
 def compute_interval(metrics: Metrics, episode_count: int) -> list[float] | None:
     """Return Student's 95% interval of the mean return: over the learners, or over one learner's episodes."""
     returns = metrics["greedy/return"][metrics["greedy/return"].isfinite()]
@@ -35,8 +40,8 @@ def compute_interval(metrics: Metrics, episode_count: int) -> list[float] | None
         degrees, deviation = episode_count - 1, metrics["greedy/return_std"].nanmean()
     else:
         return None
-    quantile = sum(term / degrees**power for power, term in enumerate(_STUDENT_T_SERIES))
-    return [float(returns.mean() + sign * quantile * deviation / degrees**0.5) for sign in (-1, 1)]
+    margin = compute_t_quantile(degrees) * deviation / degrees**0.5
+    return [float(returns.mean() - margin), float(returns.mean() + margin)]
 
 
 class SampledEvaluator:

@@ -5,23 +5,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, cast
 
 from qtorch.agents.registry import applies_to_agent
-from qtorch.agents.tabular.rules import BUILT_IN_RULES, RULES, Rule
-from qtorch.config import limits
+from qtorch.config import limits, schema
 from qtorch.config.parsing import parse_list, parse_literal
-from qtorch.config.schema import (
-    FIELDS,
-    PER_LEARNER,
-    Overrides,
-    Settings,
-    apply_overrides,
-    normalize_name,
-    parse_settings,
-)
+from qtorch.config.schema import FIELDS, PER_LEARNER, Overrides, Settings, normalize_name, parse_settings
 from qtorch.envs.loading import INSTANCE_SETTINGS, load_env
 from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.random import derive_seed
@@ -35,6 +26,17 @@ _ENV_SETTINGS = ("env", "env_args", "map", "seed", *INSTANCE_SETTINGS)
 _ACCELERATOR_SCALE = 64
 _MIN_GYMNASIUM_JOBS = 8
 _MIN_GYMNASIUM_ENVS, _MAX_GYMNASIUM_ENVS = 8, 256  # instances in one job
+
+
+@dataclass(frozen=True, repr=False)
+class Range:
+    """The one value of an axis that `tune` samples from."""
+
+    low: float
+    high: float
+
+    def __repr__(self) -> str:
+        return f"{self.low}..{self.high}"
 
 
 def format_value(value: Any) -> str:
@@ -65,49 +67,45 @@ def _split_values(text: str) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
-def _parse_group(value: Any) -> Any:
-    """Read `(a,b)` as a repeatable flag that is given twice, and `()` as one that is not given."""
-    if not isinstance(value, str) or not value.startswith(("(", "[", "{")):
-        return value
-    literal = parse_literal(value)
-    return literal if isinstance(literal, tuple | list | dict) else _split_values(value[1:-1])
+def _parse_value(name: str, value: Any, is_text: bool, allows_ranges: bool) -> Any:
+    if allows_ranges and isinstance(value, str) and re.fullmatch(r"[\d.eE+-]+\.\.[\d.eE+-]+", value):
+        low, high = (_parse_value(name, end, True, False) for end in value.split("..", 1))
+        if not ({type(low), type(high)} <= {int, float} and low < high):
+            raise UsageError(f"--vary {name}={value} must be LOW..HIGH, of a setting that is one number")
+        return Range(low, high)
+    if name not in FIELDS:
+        return parse_literal(value) if is_text else value
+    if FIELDS[name].repeatable_flag and isinstance(value, str) and value.startswith(("(", "[", "{")):
+        literal = parse_literal(value)  # (a,b) is a flag that is given twice, and () one that is not given
+        value = literal if isinstance(literal, tuple | list | dict) else _split_values(value[1:-1])
+    return parse_settings({name: value}).get(name)
 
 
-def _parse_axis(key: str, values: Any) -> tuple[str, list[Any]]:
-    is_text = isinstance(values, str)
-    values = _split_values(values) if is_text else values.tolist() if hasattr(values, "tolist") else values
-    if not key.strip() or not isinstance(values, Iterable) or not (values := list(values)):
-        raise UsageError(f"--vary needs KEY=A,B,C, such as alpha=0.1,0.5, not {key[:80]!r}")
-    name = normalize_name(key)
-    if name in FIELDS:
-        if FIELDS[name].repeatable_flag:
-            values = list(map(_parse_group, values))
-        return name, [parse_settings({name: value}).get(name) for value in values]
+def _parse_key(key: str) -> str:
+    if (name := normalize_name(key)) in FIELDS:
+        return name
     if "." not in key and (matches := get_close_matches(name, FIELDS, n=1, cutoff=0.8)):
         raise UsageError(f"--vary {key} is not a setting; did you mean {matches[0]}, or env.{key}?")
     prefix, _, argument = key.strip().replace("-", "_").rpartition(".")
-    name = f"{'agent' if prefix.startswith('agent') else 'env'}.{argument}"
-    return name, [parse_literal(value) if is_text else value for value in values]
+    return f"{'agent' if prefix.startswith('agent') else 'env'}.{argument}"
 
 
-def parse_axes(vary: VaryArgument) -> Axes:
-    """Parse {"alpha": [0.1, 0.5]}, or flag values such as "alpha=0.1,0.5"."""
+def parse_axes(vary: VaryArgument, allows_ranges: bool = False) -> Axes:
+    """Parse {"alpha": [0.1, 0.5]}, or flag values such as "alpha=0.1,0.5" and "alpha=1e-4..1e-2"."""
     if not isinstance(vary, Mapping | Sequence):
         raise UsageError(f'vary must be a mapping such as {{"alpha": [0.1, 0.5]}}, not {vary!r}')
-    flags = [] if isinstance(vary, Mapping) else [str(flag).partition("=")[::2] for flag in parse_list(vary)]
     axes: Axes = {}
-    for key, values in vary.items() if isinstance(vary, Mapping) else flags:
-        if flags and (name := normalize_name(key)) in _ARGUMENT_SETTINGS.values():
-            argument, _, values = str(values).partition("=")  # env-arg=KEY=VALUES means env.KEY=VALUES
-            key = f"{name.removesuffix('_args')}.{argument}"
-        name, values = _parse_axis(key, values)
+    flags = (re.sub(r"^(env|agent)[-_]args?=", r"\1.", str(flag)) for flag in parse_list(vary))
+    for key, given in vary.items() if isinstance(vary, Mapping) else (x.partition("=")[::2] for x in flags):
+        values: Any = _split_values(given) if isinstance(given, str) else given
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not key.strip() or not isinstance(values, Iterable) or not (values := list(values)):
+            raise UsageError(f"--vary needs KEY=A,B,C, such as alpha=0.1,0.5, not {key[:80]!r}")
+        name, is_text = _parse_key(key), isinstance(given, str)
+        values = [_parse_value(name, x, is_text, allows_ranges and len(values) == 1) for x in values]
         if name in axes or len(set(map(repr, values))) < len(values):
             raise UsageError(f"--vary names {name}, or one of its values, twice; remove the duplicate")
         axes[name] = values
-    if not axes:
-        raise UsageError("a sweep needs --vary KEY=A,B,C, such as --vary alpha=0.1,0.5")
-    count = math.prod(map(len, axes.values()))
-    require_at_most("the number of configurations", count, limits.SWEEP_CONFIGURATIONS, "vary fewer values")
     return axes
 
 
@@ -118,14 +116,15 @@ class Configuration:
     varied: dict[str, Any]
     overrides: dict[str, Any]
     plan: Plan | None
-    failure_reason: str = ""  # why plan is None
+    error: Exception | None = None  # why plan is None
 
     @property
     def label(self) -> str:
         return format_assignments(self.varied) or "default"
 
     def get_plan(self) -> Plan:
-        assert self.plan is not None, self.failure_reason
+        if self.plan is None:
+            raise cast(Exception, self.error)
         return self.plan
 
 
@@ -137,55 +136,49 @@ class Job:
     shards: dict[int, Settings]  # by the configuration's index
 
 
-def get_custom_rules(plan: Plan) -> dict[str, Rule]:
-    """Return the registered rule that `plan` uses, if any."""
-    return {name: RULES[name] for name in RULES.keys() - BUILT_IN_RULES if name == plan.settings.rule}
+@dataclass
+class Planner:
+    """Plans configurations, and loads each environment once."""
 
+    base: Overrides
+    axes: Axes
+    _env_specs: dict[str, EnvSpec] = field(default_factory=dict)
 
-def format_error(error: BaseException) -> str:
-    message = " ".join(str(error).split())[:300]
-    return message if isinstance(error, UsageError) else f"{type(error).__name__}: {message}"
-
-
-def _merge_overrides(base: Overrides, axes: Axes, values: tuple) -> tuple[dict, dict]:
-    """Return the overrides and the varied values, without those that only the other compared agents use."""
-    varied, agents = dict(zip(axes, values, strict=True)), axes.get("agent", ())
-    changes = {name: value for name, value in varied.items() if name in FIELDS and value is not None}
-    settings = {name: _ARGUMENT_SETTINGS.get(name.rpartition(".")[0], name) for name in varied}
-    for name in varied:
-        if name not in FIELDS:
-            changes.setdefault(settings[name], {})[name.partition(".")[2]] = varied[name]
-    if "alpha_end" in base:  # a varied alpha would otherwise remove it
-        changes.setdefault("alpha_end", base["alpha_end"])
-    overrides = apply_overrides(base, changes)
-    for name in list(overrides):
-        if any(applies_to_agent(name, x) for x in agents) and not applies_to_agent(name, overrides["agent"]):
-            del overrides[name]
-    return overrides, {name: varied[name] if settings[name] in overrides else None for name in varied}
+    def create_configuration(self, values: Mapping[str, Any]) -> Configuration:
+        """`values` are by the name of an axis. A setting that only other compared agents use is dropped."""
+        changes = {name: value for name, value in values.items() if name in FIELDS and value is not None}
+        settings = {name: _ARGUMENT_SETTINGS.get(name.rpartition(".")[0], name) for name in self.axes}
+        for name in (name for name in values if name not in FIELDS):
+            changes.setdefault(settings[name], {})[name.partition(".")[2]] = values[name]
+        if "alpha_end" in self.base:  # a varied alpha would otherwise remove it
+            changes.setdefault("alpha_end", self.base["alpha_end"])
+        overrides, agents = schema.apply_overrides(self.base, changes), self.axes.get("agent", ())
+        for name in list(overrides):
+            is_unread = not applies_to_agent(name, overrides.get("agent", Settings.agent))
+            if is_unread and any(applies_to_agent(name, agent) for agent in agents):
+                del overrides[name]
+        varied = {name: values.get(name) if settings[name] in overrides else None for name in self.axes}
+        try:
+            if (key := repr([overrides.get(name) for name in _ENV_SETTINGS])) not in self._env_specs:
+                self._env_specs[key] = load_env(overrides)
+            plan = create_plan(overrides, self._env_specs[key])
+            plan.definition.get_stack_size(plan.settings, plan.env_spec)  # it refuses a table without bounds
+        except Exception as error:  # a user's constructor may raise any type
+            return Configuration(varied, overrides, None, error)
+        return Configuration(varied, overrides, plan)
 
 
 def create_configurations(base: Overrides, axes: Axes) -> list[Configuration]:
-    """Plan every combination. An invalid one is kept with its failure reason, unless all are invalid."""
-    env_specs: dict[str, EnvSpec] = {}
-    configurations: dict[str, Configuration] = {}
-    errors = []
-    for values in itertools.product(*axes.values()):
-        overrides, varied = _merge_overrides(base, axes, values)
-        if (key := repr(varied)) in configurations:  # it differs only in unused settings
-            continue
-        env_key = repr([overrides.get(name) for name in _ENV_SETTINGS])
-        try:
-            if env_key not in env_specs:
-                env_specs[env_key] = load_env(overrides)
-            configurations[key] = Configuration(varied, overrides, create_plan(overrides, env_specs[env_key]))
-        except Exception as error:  # a user's constructor may raise any type
-            errors.append(error)
-            configurations[key] = Configuration(varied, overrides, None, format_error(error))
-    if len(errors) == len(configurations):
-        raise errors[0]
-    learner_count = sum(each.plan.settings.seeds for each in configurations.values() if each.plan)
+    """Plan every combination. An invalid one is kept with its error, unless all are invalid."""
+    count, planner = math.prod(map(len, axes.values())), Planner(base, axes)
+    require_at_most("the number of configurations", count, limits.SWEEP_CONFIGURATIONS, "vary fewer values")
+    combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    # Combinations that differ only in unused settings are one configuration.
+    configurations = [*{repr(x.varied): x for x in map(planner.create_configuration, combinations)}.values()]
+    plans = [each.plan for each in configurations if each.plan] or [configurations[0].get_plan()]
+    learner_count = sum(plan.settings.seeds for plan in plans)
     require_at_most("the sweep's learners", learner_count, limits.SWEEP_LEARNERS, "lower --seeds")
-    return list(configurations.values())
+    return configurations
 
 
 def _get_job_capacity(plan: Plan, learner_count: int) -> int:
@@ -200,8 +193,11 @@ def _get_job_capacity(plan: Plan, learner_count: int) -> int:
     return max(1, min(capacity, min(max(env_count, _MIN_GYMNASIUM_ENVS), max_env_count) // settings.num_envs))
 
 
-def partition_jobs(configurations: Sequence[Configuration]) -> list[Job]:
-    """Stack the configurations that differ only in per-learner settings, in the fewest jobs of equal size."""
+def partition_jobs(configurations: Sequence[Configuration], first_index: int = 0) -> list[Job]:
+    """Stack the configurations that differ only in per-learner settings, in the fewest jobs of equal size.
+
+    A job's seed follows from its index, which counts from `first_index`.
+    """
     groups: dict[str, dict[int, Plan]] = {}
     for index, configuration in enumerate(configurations):
         if plan := configuration.plan:
@@ -215,6 +211,6 @@ def partition_jobs(configurations: Sequence[Configuration]) -> list[Job]:
         for indices in itertools.batched(learners, math.ceil(len(learners) / job_count)):
             jobs.append(Job(group[indices[0]], {}))
             for index, count in Counter(indices).items():
-                seed = derive_seed(group[index].settings.seed, len(jobs))
+                seed = derive_seed(group[index].settings.seed, first_index + len(jobs))
                 jobs[-1].shards[index] = replace(group[index].settings, seeds=count, seed=seed)
     return jobs

@@ -16,22 +16,16 @@ from qtorch.config.toml_file import format_toml
 from qtorch.reporting import plots
 from qtorch.reporting.plots import Line, create_figure, plot_lines, save_figure
 from qtorch.reporting.tensorboard import EVENT_FILE_PATTERN, EventLog
+from qtorch.storage import run_directory
 from qtorch.storage.checkpoint import write_config
-from qtorch.storage.run_directory import (
-    CONFIG,
-    create_subdirectory,
-    report_write_errors,
-    sanitize_file_name,
-    write_csv,
-)
-from qtorch.sweeps.grid import Configuration, format_assignments, format_error, format_value, is_unused
-from qtorch.sweeps.jobs import JobObserver, ProgressCallback
+from qtorch.storage.run_directory import CONFIG, create_subdirectory, report_write_errors, write_csv
+from qtorch.sweeps.grid import format_assignments, format_value, is_unused
+from qtorch.sweeps.jobs import JobObserver, ProgressCallback, ShardResult
 from qtorch.sweeps.results import CURVE_COLUMNS, Outcome, Sweep, compute_margin_of_error
 from qtorch.training.plan import create_plan
 from qtorch.types import Point
 
 _MAX_LINES = len(plots.COLORS)
-_MAX_TICKS = 10
 _MIN_EXACT_LEARNERS = 20
 BEST = "best"
 
@@ -60,12 +54,12 @@ def write_tensorboard_runs(sweep: Sweep, directory: Path, outcomes: Sequence[Out
     for number, outcome in enumerate(outcomes, 1):
         if (plan := outcome.configuration.plan) is None:
             continue
-        name = sanitize_file_name(outcome.label.replace(" ", ""))
-        run_directory = create_subdirectory(directory, f"{number}_{name}")
-        write_config(run_directory, get_portable_settings(plan.settings), plan.env_spec)
+        name = run_directory.sanitize_file_name(outcome.label.replace(" ", ""))
+        subdirectory = create_subdirectory(directory, f"{number}_{name}")
+        write_config(subdirectory, get_portable_settings(plan.settings), plan.env_spec)
         # HParams opens on at most five settings, so it gets only the varied ones; the Text tab has all.
         varied = {key: x if type(x) in (int, float) else format_value(x) for key, x in outcome.varied.items()}
-        event_log = EventLog(run_directory, plan.settings, hyperparameters=varied)
+        event_log = EventLog(subdirectory, plan.settings, hyperparameters=varied)
         points_by_step: dict[int, dict[str, Point]] = defaultdict(dict)
         for tag, points in outcome.curves.items():
             for point in points:
@@ -77,15 +71,16 @@ def write_tensorboard_runs(sweep: Sweep, directory: Path, outcomes: Sequence[Out
         event_log.flush()
 
 
-def write_figures(sweep: Sweep, directory: Path) -> None:
-    outcomes = [outcome for outcome in sweep.outcomes if len(outcome.scores)]
+def write_sensitivity_figure(sweep: Sweep, directory: Path) -> None:
     figure, panels = create_figure(len(sweep.axes), title="Sensitivity (bands: 95% bootstrap interval)")
     for panel, (name, values) in zip(panels, sweep.axes.items(), strict=True):
-        plot_lines(panel, _create_sensitivity_lines(outcomes, name, values), name, "final greedy return")
-        ticks = range(0, len(values), -(-len(values) // _MAX_TICKS))
-        panel.set_xticks(ticks, [plots.escape_label(format_value(values[index])[:20]) for index in ticks])
+        plot_lines(panel, _create_sensitivity_lines(sweep, name, values), name, "final greedy return")
+        plots.set_ticks(panel.xaxis, [format_value(value)[:20] for value in values])
     save_figure(figure, directory / "sensitivity.png")
 
+
+def write_curve_figures(sweep: Sweep, directory: Path) -> None:
+    outcomes = [outcome for outcome in sweep.outcomes if len(outcome.scores)]
     selection = f"the best {_MAX_LINES} of {len(outcomes)} configurations; " * (len(outcomes) > _MAX_LINES)
     figure, panels = create_figure(2, title=f"Learning curves ({selection}bands: 95% interval of the mean)")
     outcomes = outcomes[:_MAX_LINES]
@@ -108,30 +103,17 @@ def _create_curve_lines(outcomes: Sequence[Outcome], tag: str) -> dict[str, Line
     return {label: Line(x[0], x[1], compute_margin_of_error(x[2], x[3])) for label, x in arrays.items()}
 
 
-def _matches(outcome: Outcome, name: str, value: Any) -> bool:
-    """An agent that does not use a setting has the same score at all of its values."""
-    return repr(outcome.varied[name]) == repr(value) or is_unused(name, outcome.varied[name])
-
-
-def _create_sensitivity_lines(outcomes: Sequence[Outcome], name: str, values: list[Any]) -> dict[str, Line]:
+def _create_sensitivity_lines(sweep: Sweep, name: str, values: list[Any]) -> dict[str, Line]:
     """Return the score against one axis, for the best combinations of the other axes."""
-    lines: dict[str, Line] = {}
-    plotted: set[Outcome] = set()
-    # Configurations that use every setting come first, since their lines include the others.
-    for reference in sorted(outcomes, key=lambda outcome: sum(v is None for v in outcome.varied.values())):
-        if reference in plotted or len(lines) == _MAX_LINES:
-            continue
-        fixed = {key: value for key, value in reference.varied.items() if key != name}
-        group = [each for each in outcomes if all(_matches(each, *item) for item in fixed.items())]
-        plotted.update(group)
-        by_value = {repr(each.varied[name]): each for each in group}
-        unaffected = by_value.get("None") if is_unused(name, None) else None
-        selected = {
-            x: each for x, value in enumerate(values) if (each := by_value.get(repr(value), unaffected))
-        }
-        x, mean, low, high = np.array([(x, each.mean, *each.interval) for x, each in selected.items()]).T
-        lines[format_assignments(fixed) or "mean"] = Line(x, mean, np.array([mean - low, high - mean]))
-    return lines
+    points = defaultdict(list)
+    for outcome in (outcome for outcome in sweep.outcomes if len(outcome.scores)):
+        label = format_assignments({key: x for key, x in outcome.varied.items() if key != name}) or "mean"
+        if label in points or len(points) < _MAX_LINES:
+            own = outcome.varied[name]  # an agent that does not use the setting has one score at all values
+            ticks = [x for x, value in enumerate(values) if is_unused(name, own) or repr(value) == repr(own)]
+            points[label] += [(x, outcome.mean, *outcome.interval) for x in ticks]
+    arrays = {label: np.array(sorted(rows)).T for label, rows in points.items()}
+    return {label: Line(x[0], x[1], abs(x[2:] - x[1])) for label, x in arrays.items()}
 
 
 def _resolve_files(values: Overrides) -> dict[str, Any]:
@@ -151,10 +133,10 @@ def get_portable_settings(settings: Settings) -> Settings:
     return replace(settings, **_resolve_files(vars(settings)))
 
 
-def train_best_config(directory: Path, best_config: Configuration, report_progress: ProgressCallback) -> str:
+def train_best_config(directory: Path, outcome: Outcome, report_progress: ProgressCallback) -> str:
     """Train one new learner into best/, whose score has no selection bias. Return any failure reason."""
-    plan = best_config.get_plan()
-    overrides: dict[str, Any] = best_config.overrides | {"seeds": 1, "num_envs": plan.settings.num_envs}
+    plan = outcome.configuration.get_plan()
+    overrides = outcome.configuration.overrides | {"seeds": 1, "num_envs": plan.settings.num_envs}
     overrides |= {"map": plan.settings.map} if plan.settings.map else {}
     settings = get_portable_settings(create_plan(overrides, plan.env_spec).settings)
     best, partial, config = directory / BEST, directory / f"{BEST}.partial", directory / CONFIG
@@ -174,7 +156,7 @@ def train_best_config(directory: Path, best_config: Configuration, report_progre
             path.unlink()
         partial.rename(best)
     except Exception as error:  # the sweep's results stand without this run
-        return format_error(error)
+        return ShardResult.from_error(1, error).failures[0]
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return ""

@@ -72,7 +72,7 @@ class Outcome:
 
     def __init__(self, configuration: Configuration, results: Sequence[ShardResult]) -> None:
         self.configuration, self.varied, self.label = configuration, configuration.varied, configuration.label
-        self._results = results or [ShardResult.from_failure(1, configuration.failure_reason)]
+        self._results = results or [ShardResult.from_error(1, configuration.error)]
         self.failures = [reason for result in self._results for reason in result.failures]
         self.values = np.concatenate([result.values for result in self._results])  # [L, len(COLUMNS)]
         finished = self.values[[not reason for reason in self.failures]]
@@ -131,7 +131,7 @@ def _format_number(value: float) -> str:
     return "-" if np.isnan(value) else f"{value:.4g}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sweep:
     path: Path | None
     axes: Axes

@@ -13,8 +13,6 @@ from gymnasium import spaces
 import qtorch
 from qtorch.cli.main import main
 
-pytestmark = pytest.mark.usefixtures("skip_figures")
-
 SMALL = {"steps": 2000, "seeds": 3, "jobs": 1}
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from qtorch import UsageError
-from qtorch.sweeps.grid import create_configurations, parse_axes, partition_jobs
+from qtorch.sweeps.grid import Range, create_configurations, parse_axes, partition_jobs
 
 
 @pytest.mark.parametrize(
@@ -22,10 +22,18 @@ def test_vary_flag_is_split_into_a_key_and_values(flag, expected):
     assert parse_axes(flag) == expected
 
 
-@pytest.mark.parametrize("vary", ["alpha", "=1,2", "alpha=", "alpha=0.1,0.1", "alpah=1", 3, {"alpha": 1}, []])
+@pytest.mark.parametrize("vary", ["alpha", "=1,2", "alpha=", "alpha=0.1,0.1", "alpah=1", 3, {"alpha": 1}])
 def test_malformed_vary_is_refused(vary):
     with pytest.raises(UsageError, match="vary"):
         parse_axes(vary)
+
+
+def test_range_has_two_numbers_in_order():
+    axes = parse_axes(["alpha=1e-4..1e-2", "batch-size=16..256", "env.x=-1.5..2"], allows_ranges=True)
+    assert list(axes.values()) == [[Range(1e-4, 1e-2)], [Range(16, 256)], [Range(-1.5, 2)]]
+    for flag in ("alpha=0.5..0.1", "alpha=0.5..7", "hidden=8..64", "env.x=1...2..3"):
+        with pytest.raises(UsageError, match="must be"):
+            parse_axes(flag, allows_ranges=True)
 
 
 def test_only_configurations_that_differ_in_per_learner_settings_share_a_job():

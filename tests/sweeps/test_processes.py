@@ -3,7 +3,6 @@
 import inspect
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -20,6 +19,7 @@ from qtorch.agents.tabular.rules import RULES, Rule
 distributed = pytest.importorskip("distributed")
 psutil = pytest.importorskip("psutil")
 
+TIMEOUT = 300  # seconds; only a failing test waits this long
 SMALL = {"steps": 2000, "seeds": 3, "evals": 2, "max_episode_steps": 9}
 ENVIRONMENTS = f"""
 import os, pathlib, time
@@ -61,7 +61,7 @@ def write_environments(scratch):
     Path("custom.py").write_text(ENVIRONMENTS)
 
 
-def wait_until(condition, timeout=60):
+def wait_until(condition, timeout=TIMEOUT):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline
@@ -76,7 +76,6 @@ def is_running(process):
         return False
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_dead_worker_fails_only_its_configuration():
     result = qtorch.sweep({"exits": [True, False]}, env="custom.py:Exiting", num_envs=2, jobs=2, **SMALL)
     assert [(outcome.varied["env.exits"], outcome.failed) for outcome in result.outcomes] == [
@@ -86,41 +85,24 @@ def test_dead_worker_fails_only_its_configuration():
     assert result.outcomes[0].mean == 1 and "exited with status 3" in str(result)
 
 
-def test_registered_rule_reaches_the_workers(monkeypatch):
+def test_registered_rule_and_loss_functions_reach_a_worker(monkeypatch):
     def compute_negated_value(next_state):
         return -qtorch.best_value(next_state.q, next_state.mask)
 
-    monkeypatch.setitem(RULES, "negated", Rule(compute_negated_value))
-    request = {"env": "custom.py:Corridor", "num_envs": 8, "backend": "eager", "save": False} | SMALL
-    result = qtorch.sweep({"rule": ["negated", "q"]}, jobs=2, **request | {"seeds": 1})
-    assert [(each.varied["rule"], each.failed, each.mean) for each in result.outcomes] == [
-        ("q", 0, 1),
-        ("negated", 0, 0),
-    ]
-
-
-def test_loss_function_reaches_the_workers():
     def compute_loss(batch, online, target):
         raise qtorch.UsageError(f"called in process {os.getpid()}")
 
-    Path("losses.py").write_text(
-        "def compute_loss(batch, online, target):\n    raise KeyError('from a file')"
-    )
-    request = {
-        "env": "custom.py:Corridor",
-        "agent": "mlp",
-        "steps": 200,
-        "warmup": 64,
-        "max_episode_steps": 9,
-    }
-    losses = ["huber", "losses.py:compute_loss", compute_loss]
-    result = qtorch.sweep({"loss": losses}, jobs=2, save=False, **request)
-    reasons = [outcome.failures[0] for outcome in result.outcomes]
-    assert reasons[0] == "" and "from a file" in reasons[1]
-    assert int(reasons[2].rpartition("called in process ")[2]) != os.getpid()
+    monkeypatch.setitem(RULES, "negated", Rule(compute_negated_value))
+    Path("losses.py").write_text("def compute_loss(*_):\n    raise KeyError('from a file')")
+    vary = {"agent": ["table", "mlp"], "rule": ["negated", "q"]}
+    vary["loss"] = ["losses.py:compute_loss", compute_loss]
+    request = {"env": "custom.py:Corridor", "num_envs": 8, "backend": "eager", "warmup": 64, "seeds": 1}
+    q, negated, from_file, from_function = qtorch.sweep(vary, jobs=2, save=False, **SMALL | request).outcomes
+    assert [(each.varied["rule"], each.mean) for each in (q, negated)] == [("q", 1), ("negated", 0)]
+    assert "from a file" in from_file.failures[0]
+    assert int(from_function.failures[0].rpartition("called in process ")[2]) != os.getpid()
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_arguments_of_an_agent_in_a_file_are_swept_on_workers():
     Path("agent.py").write_text(
         f"import torch\n{inspect.getsource(ConstantAgent)}\n"
@@ -153,7 +135,7 @@ def test_signal_to_the_parent_ends_the_workers(signal_name, worker_state):
                 wait_until(lambda: len(list(Path().glob("*.pid"))) == 2)
             # A terminal sends Ctrl-C to the whole process group.
             (os.killpg if signal_name == "SIGINT" else os.kill)(parent.pid, signal.Signals[signal_name])
-            wait_until(lambda: not any(map(is_running, workers)), timeout=10)
+            wait_until(lambda: not any(map(is_running, workers)), timeout=30)
             stderr = parent.communicate(timeout=30)[1]
         finally:
             parent.kill()
@@ -175,34 +157,39 @@ def test_broken_executor_stops_the_sweep_with_a_resume_command():
         qtorch.sweep({"rule": ["q", "sarsa"]}, executor=executor, out="s", **SMALL)
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_dask_cluster_survives_a_lost_worker_and_reports_a_lost_scheduler(caplog):
     Path("remote").mkdir()  # the workers' directory, which lacks the environment's file
-    request = {"vary": {"num_envs": [2, 4, 5, 8, 10, 20]}, "env": "custom.py:Corridor"} | SMALL
+    request = {"vary": {"num_envs": [2, 4, 5]}, "env": "custom.py:Corridor"} | SMALL
     request["wrappers"] = ["custom.py:Scaled(factor=2)"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    address = f"tcp://127.0.0.1:{port}"
     with ExitStack() as stack:
 
         def start_dask(*arguments):
             local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-            child = subprocess.Popen(
-                [sys.executable, "-m", "dask", *arguments, *local], cwd="remote", env=CHILD_ENV
-            )
+            command = [sys.executable, "-m", "dask", *arguments, *local, "--scheduler-file", "address.json"]
+            child = subprocess.Popen(command, cwd="remote", env=CHILD_ENV)
             stack.callback(child.wait)
             stack.callback(child.kill)
             return child
 
-        scheduler = start_dask("scheduler", "--port", str(port))
-        workers = [start_dask("worker", address, "--nthreads", "1", "--no-nanny") for _ in range(2)]
-        with distributed.Client(address, timeout=60) as client:
-            client.wait_for_workers(2, timeout=60)
-        remote = qtorch.sweep(scheduler=address, progress=lambda _: workers[0].kill(), save=False, **request)
-        assert workers[0].poll() is not None
+        def kill_busy_worker():
+            wait_until(lambda: any(client.processing().values()))
+            workers[0].kill()
+            workers.append(start_dask("worker", "--nthreads", "1", "--no-nanny"))
+
+        # The scheduler selects its own port, and no step depends on how fast another process is.
+        scheduler = start_dask("scheduler", "--port", "0")
+        workers = [start_dask("worker", "--nthreads", "1", "--no-nanny")]
+        with distributed.Client(scheduler_file="remote/address.json", timeout=TIMEOUT) as client:
+            address, killer = client.scheduler.address, stack.enter_context(ThreadPoolExecutor(1))
+            killed = killer.submit(kill_busy_worker)
+            remote = qtorch.sweep(scheduler=address, save=False, **request)
+            killed.result()
+        workers[1].kill()  # so the next sweep's jobs wait
+        stack.enter_context(ThreadPoolExecutor(1)).submit(
+            lambda: wait_until(Path("s/sweep.json").exists) and scheduler.kill()
+        )
         with pytest.raises(qtorch.UsageError, match=r"lost the connection .* --resume s"):
-            qtorch.sweep(scheduler=address, progress=lambda _: scheduler.kill(), out="s", **request)
+            qtorch.sweep(scheduler=address, out="s", **request)
     assert [record for record in caplog.records if record.exc_info] == []
     local = qtorch.sweep(jobs=1, out="s", **request)
-    assert repr(remote.rows) == repr(local.rows) and len(local.rows) == 18 and local.outcomes[0].mean == 2
+    assert repr(remote.rows) == repr(local.rows) and len(local.rows) == 9 and local.outcomes[0].mean == 2

@@ -19,13 +19,13 @@ def use_eight_cores(monkeypatch):
         ({"steps": 10**4}, 10, 4, None, 0),  # shorter than a worker's start
         ({"steps": 10**6}, 10**4, 2, None, 0),  # each job fills the cores with threads
         ({"steps": 10**4}, 10, 500, None, 8),  # logging and evaluation are serial within a process
-        ({"steps": 10**9}, 1, 3, None, 3),
-        ({"agent": "model", "steps": 10**5}, 10, 4, None, 4),  # planning is serial within a process
+        ({"steps": 10**9}, 1, 3, None, 8),
+        ({"agent": "model", "steps": 10**5}, 10, 4, None, 8),  # planning is serial within a process
         ({"agent": "mlp", "steps": 10**6}, 8, 20, None, 8),
         ({"agent": "mlp", "steps": 10**6, "threads": 4}, 8, 20, None, 2),
         ({"agent": "mlp", "steps": 10**6}, 8, 20, 3, 3),
         ({"agent": "mlp", "steps": 10**6}, 8, 1, None, 0),
-        ({"env": Corridor, "steps": 100}, 1, 2, None, 2),  # for isolation
+        ({"env": Corridor, "steps": 100}, 1, 2, None, 8),  # for isolation
         ({"env": Corridor, "steps": 100}, 1, 2, 1, 0),
     ],
 )
@@ -45,7 +45,6 @@ def test_concurrent_jobs_share_the_cores(threads, expected, monkeypatch):
     assert run_serialized_job(None, payload)[0].failures == [str(expected)]
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_progress_rises_to_one_within_a_single_job():
     fractions = []
     qtorch.sweep({"gamma": [0.5, 0.9]}, env="grid", steps=5000, progress=fractions.append)

@@ -9,8 +9,6 @@ from builders import Corridor
 
 import qtorch
 
-pytestmark = pytest.mark.usefixtures("skip_figures")
-
 REQUEST = {"vary": {"gamma": [0.5, 0.9]}, "steps": 400, "max_episode_steps": 9, "out": "s", "jobs": 1}
 
 

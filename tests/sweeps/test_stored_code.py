@@ -9,8 +9,6 @@ from builders import Corridor
 
 from qtorch.cli.main import main
 
-pytestmark = pytest.mark.usefixtures("skip_figures")
-
 SOURCE = f"""
 import gymnasium, numpy as np, torch
 from gymnasium import spaces

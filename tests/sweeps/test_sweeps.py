@@ -46,10 +46,8 @@ def test_command_ranks_configurations_and_writes_outputs(capsys):
         "_hparams_/session_start_info" in run and "greedy/return" in run for run in logged
     )
     assert qtorch.train(config="s/config.toml").settings.alpha == 0.5
-    assert Path("s/curves.png").exists() and Path("s/sensitivity.png").exists()
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_exception_fails_only_its_configuration_and_csv_escapes_formulas():
     result = qtorch.sweep(
         {"fault": ["raise", "nan", "=1+1"]}, env=Corridor, max_episode_steps=9, jobs=1, **SMALL
@@ -68,7 +66,6 @@ def test_failing_constructor_or_unsolvable_gamma_affects_no_other_configuration(
     assert all(row["exact_return"] == row["score"] for row in result.rows)
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_interrupted_sweep_resumes_with_only_unfinished_jobs(monkeypatch):
     request = {
         "vary": {"rule": ["q", "sarsa", "double"]},
@@ -79,7 +76,7 @@ def test_interrupted_sweep_resumes_with_only_unfinished_jobs(monkeypatch):
     with pytest.raises(KeyboardInterrupt, match="--resume"):
         qtorch.sweep(
             out="s",
-            progress=lambda fraction: fraction > 0.6 and signal.raise_signal(signal.SIGINT),
+            progress=lambda fraction: fraction > 0.7 and signal.raise_signal(signal.SIGINT),
             **request,
         )
     rerun_jobs, run_job = [], jobs.run_job
@@ -100,12 +97,14 @@ def test_ranking_does_not_depend_on_the_reward_scale(scale):
     assert ranking == [(0.9, 0), (0.9, 1), (0.1, 0), (0.1, 1)]
 
 
-def test_setting_that_applies_to_one_compared_agent_is_varied_only_for_it():
+def test_setting_that_applies_to_one_compared_agent_is_varied_only_for_it(draw_figures):
     flags = "sweep --env grid --steps 2000 --jobs 1 --out s --vary agent=table,model --vary alpha=0.1,0.5"
     assert main(flags.split()) == 0
     rows = {(row["agent"], row["alpha"], row["status"]) for row in read_csv("s/results.csv")}
     assert rows == {("table", "0.1", "ok"), ("table", "0.5", "ok"), ("model", "-", "ok")}
-    assert Path("s/sensitivity.png").exists()
+    assert Path("s/curves.png").exists() and Path("s/sensitivity.png").exists()
+    pdf = Path("s/curves.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF") and b"/Subtype /Image" not in pdf and b"/Type3" not in pdf
 
 
 def test_agent_argument_is_varied_only_for_the_custom_agent():
@@ -118,10 +117,9 @@ def test_agent_argument_is_varied_only_for_the_custom_agent():
         "agent=table",
         *(f"agent=create_agent, agent.width={width}" for width in (1, 2)),
     ]
-    assert Path("s/sensitivity.png").exists()
 
 
-def test_curves_csv_holds_the_plotted_curves_and_curves_pdf_is_a_vector_figure():
+def test_curves_csv_holds_the_plotted_curves():
     result = qtorch.sweep({"alpha": [0.1, 0.5]}, out="s", **SMALL)
     rows = read_csv("s/curves.csv")
     for outcome in result.outcomes:
@@ -130,8 +128,6 @@ def test_curves_csv_holds_the_plotted_curves_and_curves_pdf_is_a_vector_figure()
         assert points == outcome.curves["exact/return"]
         margin = 1.96 * outcome.scores.std(ddof=1) / np.sqrt(3)
         assert float(own[-1]["interval_high"]) == pytest.approx(outcome.scores.mean() + margin, rel=1e-4)
-    pdf = Path("s/curves.pdf").read_bytes()
-    assert pdf.startswith(b"%PDF") and b"/Subtype /Image" not in pdf and b"/Type3" not in pdf
 
 
 @pytest.mark.parametrize("out", [None, "parent/s"])
@@ -143,7 +139,6 @@ def test_sweep_whose_configurations_are_all_refused_leaves_no_directory(out):
     assert list(Path().iterdir()) == []
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_sweep_that_only_crashed_keeps_its_traceback_and_accepts_the_corrected_command():
     request = {"env": Corridor, "max_episode_steps": 9, "out": "s", "jobs": 1} | SMALL
     with pytest.raises(qtorch.UsageError, match="tracebacks are in"):
@@ -153,7 +148,6 @@ def test_sweep_that_only_crashed_keeps_its_traceback_and_accepts_the_corrected_c
     assert not Path("s/jobs/0.error.txt").exists()
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_resume_restores_values_that_contain_separators():
     maps = ["A = 1\nAS..G", "A = 2\nAS.G"]
     expected = qtorch.sweep({"env.map": maps, "epsilon_end": [0.1]}, env="grid", out="s", jobs=1, **SMALL)
@@ -180,7 +174,6 @@ def test_unreadable_manifest_is_refused_and_the_directory_is_unchanged(manifest,
     assert {name: Path("s", name).read_text() for name in files} == files
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_curve_intervals_count_only_the_learners_that_each_point_summarizes(monkeypatch):
     monkeypatch.setattr("qtorch.evaluation.exact._MAX_INTERMEDIATE_STATES", 50)  # 4 learners of 11 states
     qtorch.sweep({"alpha": [0.5]}, out="s", **SMALL | {"seeds": 10})
@@ -193,7 +186,10 @@ def test_curve_intervals_count_only_the_learners_that_each_point_summarizes(monk
 def test_shards_are_pooled_as_if_their_learners_had_run_together():
     groups = [np.array([1.0, 5.0]), np.array([2.0, 3.0, 9.0])]
     results = [
-        replace(ShardResult.from_failure(len(x), ""), curves={"tag": [(7, x.mean(), x.std(), len(x))]})
+        replace(
+            ShardResult.from_error(len(x), qtorch.UsageError("")),
+            curves={"tag": [(7, x.mean(), x.std(), len(x))]},
+        )
         for x in groups
     ]
     scores = np.concatenate(groups)
@@ -201,7 +197,6 @@ def test_shards_are_pooled_as_if_their_learners_had_run_together():
     assert pooled[:, 0].tolist() == pytest.approx([7, scores.mean(), scores.std(), 5])
 
 
-@pytest.mark.usefixtures("skip_figures")
 def test_varied_value_may_contain_an_equals_sign():
     vary = "env.map=A = 1\nAS,A = 2\nAS"
     assert main(["sweep", "--env", "grid", "--steps", "200", "--vary", vary, "--out", "s"]) == 0
