@@ -34,6 +34,4 @@ def compute_distances(successors: np.ndarray, sources: np.ndarray) -> np.ndarray
 def sort_unique(indices: np.ndarray) -> np.ndarray:
     """Like `np.unique`, whose hash table is several times slower on indices."""
     indices = np.sort(indices)
-    is_first = np.ones(len(indices), bool)
-    np.not_equal(indices[1:], indices[:-1], out=is_first[1:])
-    return indices[is_first]
+    return np.concatenate([indices[:1], indices[1:][indices[1:] != indices[:-1]]])

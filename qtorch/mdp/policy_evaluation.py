@@ -1,20 +1,22 @@
 """Exact evaluation of deterministic policies over a finite horizon.
 
-A policy turns the MDP into a Markov chain on its R reachable states. Each method below returns [L, 4]:
-the expected return, and the probabilities of success, of other termination, and of a timeout.
+A policy turns the MDP into a Markov chain on its R reachable states. Each method below takes the start
+distribution, [R], and three arrays of L chains: the next states and their probabilities if they are not
+terminal, [L, R, K], and one step's gain, [L, R, 3]. It returns PolicyOutcome's fields, [L, 4]; a gain is the
+first three.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qtorch.mdp.finite_mdp import FiniteMDP
 
 _CHUNK_SIZE = 2**16  # elements that fit the processor's cache
 _STRIDE = 12  # steps between convergence checks; a multiple of the period of most cycles
-_NEGLIGIBLE_PROBABILITY = 1e-30
 
 
 class PolicyOutcome(NamedTuple):
@@ -24,13 +26,6 @@ class PolicyOutcome(NamedTuple):
     success: Tensor  # the probability of terminating at a goal
     trapped: Tensor  # the probability of terminating anywhere else
     timed_out: Tensor
-
-
-class _Chains(NamedTuple):
-    next_state: np.ndarray  # [L, R, K]
-    weight: np.ndarray  # the probability of a non-terminal outcome, [L, R, K]
-    gain: np.ndarray  # of one step: the reward, and the probabilities of both terminations, [L, R, 3]
-    start: np.ndarray  # [R]
 
 
 def evaluate_policies(mdp: FiniteMDP, policies: Tensor, horizon: int) -> PolicyOutcome:
@@ -55,91 +50,62 @@ def evaluate_policies(mdp: FiniteMDP, policies: Tensor, horizon: int) -> PolicyO
     # Each state-action pair that any policy selects is computed once.
     pairs, is_selected = states * mdp.actions + actions, np.zeros(mdp.states * mdp.actions, bool)
     is_selected[pairs] = True
-    table, table_rows = _create_chains(mdp, states, np.flatnonzero(is_selected)), is_selected.cumsum() - 1
-    totals = []
-    for rows in np.array_split(table_rows[pairs], min(policy_count, 1 + policy_count * size // _CHUNK_SIZE)):
-        totals.append(evaluate(_Chains._make([*(x.take(rows, 0) for x in table[:3]), table.start]), horizon))
+    tables, table_rows = _tabulate_pairs(mdp, np.flatnonzero(is_selected)), is_selected.cumsum() - 1
+    start = (mdp.start / mdp.start.sum()).numpy()[states]
+    chunks = np.array_split(table_rows[pairs], min(policy_count, 1 + policy_count * size // _CHUNK_SIZE))
+    totals = [evaluate([table.take(rows, 0) for table in tables], start, horizon) for rows in chunks]
     return PolicyOutcome(*torch.from_numpy(np.concatenate(totals)[inverse].T.copy()))
 
 
-def _create_chains(mdp: FiniteMDP, states: np.ndarray, pairs: np.ndarray) -> _Chains:
-    """pairs: s·A + a, [P]. The result has the leading axis P instead of [L, R]."""
+def _tabulate_pairs(mdp: FiniteMDP, pairs: NDArray) -> list[NDArray]:
+    """pairs: s·A + a, [P]. Return the arrays of a chain, with the axis P instead of [L, R]."""
     index = np.divmod(pairs, mdp.actions)
     arrays = (mdp.next_state, mdp.probability, mdp.reward, mdp.terminated)
     next_state, probability, reward, terminated = (array.numpy()[index] for array in arrays)
     probability = probability / probability.sum(-1, keepdims=True)
     at_goal = terminated & (mdp.goals is not None and mdp.goals.numpy()[next_state])
     gain = np.stack([(probability * term).sum(-1) for term in (reward, at_goal, terminated & ~at_goal)], -1)
-    reachable_index = np.zeros(mdp.states, np.int64)
-    reachable_index[states] = np.arange(len(states))
-    start = mdp.start.numpy()[states]
-    return _Chains(reachable_index[next_state], probability * ~terminated, gain, start / start.sum())
+    reachable_index = (mdp.reachable.numpy().cumsum() - 1).clip(0)  # other successors have weight 0
+    return [reachable_index[next_state], probability * ~terminated, gain]
 
 
-def _flatten_next_state(chains: _Chains) -> np.ndarray:
-    """Index the L chains as one of L·R states: [L·R, K]."""
-    policy_count, state_count, outcome_count = chains.next_state.shape
-    offsets = state_count * np.arange(policy_count)[:, None, None]
-    return (chains.next_state + offsets).reshape(-1, outcome_count)
-
-
-def _evaluate_by_pointer_doubling(chains: _Chains, horizon: int) -> np.ndarray:
+def _evaluate_by_pointer_doubling(chains: list[NDArray], start: NDArray, horizon: int) -> NDArray:
     """For deterministic chains, in O(R · log horizon). Two absorbing states follow the L·R others."""
-    policy_count, state_count, _ = chains.next_state.shape
-    size, gain = policy_count * state_count, chains.gain.reshape(-1, 3)
-    jump = np.where(chains.weight.ravel() > 0, _flatten_next_state(chains)[:, 0], size + (gain[:, 2] > 0))
-    jump, reward = np.append(jump, [size, size + 1]), np.append(gain[:, 0], [0, 0])
-    starts = np.flatnonzero(chains.start)
-    state = starts + state_count * np.arange(policy_count)[:, None]
-    returns = np.zeros(state.shape)
+    next_state, weight, gain = chains
+    size, starts = weight.size, np.flatnonzero(start)
+    offsets = np.arange(0, size, len(start))[:, None]
+    jump = np.where(weight[..., 0] > 0, next_state[..., 0] + offsets, size + (gain[..., 2] > 0))
+    jump, reward = np.append(jump, [size, size + 1]), np.append(gain[..., 0], [0, 0])
+    state, returns = starts + offsets, np.zeros((len(offsets), len(starts)))
     for bit in range(horizon.bit_length()):
         if bit:
             reward, jump = reward + reward.take(jump), jump.take(jump)
         if horizon >> bit & 1:
             returns, state = returns + reward.take(state), jump.take(state)
-    return np.stack([returns, state == size, state == size + 1, state < size], 1) @ chains.start[starts]
+    return np.stack([returns, state == size, state == size + 1, state < size], 1) @ start[starts]
 
 
-def _evaluate_by_matrix_squaring(chains: _Chains, horizon: int) -> np.ndarray:
-    """For few states, in O(R³ · log horizon). Three more columns accumulate the gains."""
-    policy_count, state_count, _ = chains.next_state.shape
-    transition = torch.zeros(policy_count, state_count, state_count, dtype=torch.float64)
-    transition.scatter_add_(2, torch.from_numpy(chains.next_state), torch.from_numpy(chains.weight))
-    gain = torch.from_numpy(chains.gain)
-    distribution = torch.from_numpy(chains.start).expand(policy_count, 1, -1)
-    totals = torch.zeros(policy_count, 1, 3, dtype=torch.float64)
+def _evaluate_by_matrix_squaring(chains: list[NDArray], start: NDArray, horizon: int) -> NDArray:
+    """For few states, in O(R³ · log horizon)."""
+    next_state, weight, gain = map(torch.from_numpy, chains)
+    transition = gain.new_zeros(len(gain), len(start), len(start)).scatter_add_(2, next_state, weight)
+    distribution, totals = torch.from_numpy(start).expand(len(gain), 1, -1), gain.new_zeros(len(gain), 1, 3)
     for bit in range(horizon.bit_length()):
         if bit:
             gain = gain.baddbmm(transition, gain)
-            # Subnormal numbers would slow the next product down.
-            transition = torch.threshold_(transition @ transition, _NEGLIGIBLE_PROBABILITY**5, 0)
+            transition = torch.threshold_(transition @ transition, 1e-150, 0)  # subnormal products are slow
         if horizon >> bit & 1:
             totals, distribution = totals.baddbmm(distribution, gain), distribution @ transition
     return torch.cat([totals[:, 0], distribution.sum(2)], 1).numpy()
 
 
-def _evaluate_by_stepping(chains: _Chains, horizon: int) -> np.ndarray:
-    """Propagate the start distribution step by step, and count the visits to each state."""
-    policy_count = len(chains.next_state)
-    next_state = _flatten_next_state(chains)
-    weight = chains.weight.reshape(next_state.shape)
-    distribution = np.tile(chains.start, policy_count)
-    visits, remaining = np.zeros_like(distribution), horizon
-
-    # On a large model, process only the support of the distribution while that is small.
-    support = np.flatnonzero(distribution)
-    probability = distribution[support]
-    while remaining and len(support) and 16 * len(support) + _CHUNK_SIZE < len(visits):
-        visits[support] += probability
-        flow = (weight[support] * probability[:, None]).ravel()
-        support, inverse = np.unique(next_state[support].ravel(), return_inverse=True)
-        probability = np.bincount(inverse, flow)
-        is_kept = probability > _NEGLIGIBLE_PROBABILITY
-        support, probability, remaining = support[is_kept], probability[is_kept], remaining - 1
-    distribution[:] = 0
-    distribution[support] = probability
-
-    targets, weight = next_state.T.ravel(), np.ascontiguousarray(weight.T)
+def _evaluate_by_stepping(chains: list[NDArray], start: NDArray, horizon: int) -> NDArray:
+    """Propagate the start distribution step by step, and count the visits to each of the L·R states."""
+    next_state, weight, gain = chains
+    distribution, remaining = np.tile(start, len(gain)), horizon
+    visits, offsets = np.zeros_like(distribution), np.arange(0, len(distribution), len(start))[:, None]
+    targets = (next_state.transpose(2, 0, 1) + offsets).ravel()
+    weight = weight.reshape(len(visits), -1).T.copy()
     while remaining:
         previous, stride_visits = distribution, np.zeros_like(distribution)
         for _ in range(min(_STRIDE, remaining)):
@@ -150,5 +116,5 @@ def _evaluate_by_stepping(chains: _Chains, horizon: int) -> np.ndarray:
         repeat_count = remaining // _STRIDE if abs(distribution - previous).max() < 1e-16 else 0
         visits += stride_visits * (1 + repeat_count)
         remaining -= repeat_count * _STRIDE
-    totals = visits.reshape(policy_count, 1, -1) @ chains.gain
-    return np.column_stack([totals[:, 0], distribution.reshape(policy_count, -1).sum(1)])
+    totals = visits.reshape(len(gain), 1, -1) @ gain
+    return np.column_stack([totals[:, 0], distribution.reshape(len(gain), -1).sum(1)])

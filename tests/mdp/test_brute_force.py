@@ -149,11 +149,3 @@ def test_gamma_1_does_not_count_a_reward_without_its_later_cost():
     )
     solution = solve_mdp(mdp, 1, 100)
     assert (solution.q[0].tolist(), solution.optimal_return, solution.ceiling) == ([0.5, -1, 0.5], 0.5, 1)
-
-
-def test_large_stochastic_chain_is_evaluated_on_its_support():
-    policy = torch.ones(1, 80_000, dtype=torch.int64)
-    mdp = create_chain(80_000, -1, 0.5)
-    mdp.start = torch.eye(1, 80_000, dtype=torch.float64)[0].roll(-50)
-    outcome = evaluate_policies(mdp, policy, 1000)
-    assert (outcome.returns.item(), outcome.trapped.item()) == pytest.approx((10 - 99, 1))
