@@ -19,6 +19,7 @@ from qtorch.reporting.layouts import PANELS_PER_ROW, Axis, Panel, StateLayout
 _COLOR_STOPS = np.array([[68, 1, 84], [59, 82, 139], [33, 145, 140], [94, 201, 98], [253, 231, 37]])
 _BLANK_COLOR, _GOAL_COLOR, _LETTER_COLORS = 226, 255, {"T": 0, "#": 120}  # gray levels
 _MIN_SYMBOL_CELL_SIZE, _MIN_NUMBER_CELL_SIZE, _LINE_HEIGHT, _FONT_SIZE, _GAP = 8, 48, 22, 14, 4  # in pixels
+_FONT_PATH = "mpl-data/fonts/ttf/DejaVuSans.ttf"
 _MIN_TITLE_WIDTH = 380  # enough for any step count, so that an animation's frames have one size
 _RANKED_STATE_COUNT, _CHART_WIDTH, _CHART_HEIGHT, _MAX_SIZE = 20, 480, 200, 1024
 # The fraction of the scale at each row of a chart, [H, 1]. The outer of its five ticks are at 1 and 0.
@@ -29,7 +30,7 @@ _LEVELS = np.linspace(1.125, -0.125, _CHART_HEIGHT)[:, None]
 def _load_font(size: int) -> ImageFont.FreeTypeFont:
     """Pillow's own font has no arrows."""
     package = Path(find_spec("matplotlib").origin).parent  # type: ignore[arg-type, union-attr]
-    return ImageFont.truetype(package / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+    return ImageFont.FreeTypeFont(package / _FONT_PATH, size, layout_engine=ImageFont.Layout.BASIC)
 
 
 @lru_cache(4096)
@@ -42,7 +43,7 @@ def _render_text(text: str, font_size: int = _FONT_SIZE) -> Image.Image:
     return mask
 
 
-def _paste_centered(image: Image.Image, mask: Image.Image, x: float, y: float, color: str = "black") -> None:
+def _paste_centered(image: Image.Image, mask: Image.Image, x: float, y: float, color: int = 0) -> None:
     image.paste(color, (round(x - mask.width / 2), round(y - mask.height / 2)), mask)
 
 
@@ -149,19 +150,20 @@ class StateRenderer:
     ) -> Image.Image:
         """Draw each cell's color, and if there is space, its symbol and its value. The arrays are [C]."""
         layout, (rows, columns) = self._layout, panel.cells.shape
-        size = max(1, min(72, 640 // max(rows, columns * min(PANELS_PER_ROW, len(layout.panels)))))
+        size = max(1, min(72, 576 // max(rows, columns * min(PANELS_PER_ROW, len(layout.panels)))))
         image = _enlarge_cells(colors[panel.cells], columns * size, rows * size)
-        has_numbers = size >= _MIN_NUMBER_CELL_SIZE
-        for (row, column), index in np.ndenumerate(panel.cells) if size >= _MIN_SYMBOL_CELL_SIZE else ():
-            texts = [(symbols[index], 0.6 if has_numbers else 0.8, 0.5, 0.44)]  # with font size and position
+        has_numbers, inks = size >= _MIN_NUMBER_CELL_SIZE, (colors @ (0.3, 0.59, 0.11) < 128) * 0xFFFFFF
+        has_text = (symbols[panel.cells] != "") | has_numbers
+        for row, column in np.argwhere(has_text & (size >= _MIN_SYMBOL_CELL_SIZE)).tolist():
+            index = panel.cells[row, column]
+            texts = [(str(symbols[index]), 0.6 if has_numbers else 0.8, 0.5, 0.44)]  # font size, x, y
             if has_numbers and math.isfinite(value := values[index]):
                 texts.append((f"{value:.0f}" if self._of_visits else f"{value:.3g}", 0.2, 0.5, 0.84))
             if layout.letters is not None and layout.letters[index] == "S":
                 texts.append(("S", 0.25, 0.15, 0.17))
-            ink = "white" if colors[index] @ (0.3, 0.59, 0.11) < 128 else "black"
             for text, font_size, x, y in texts:
                 mask = _render_text(text, round(size * min(font_size, 1.5 / max(1, len(text)))))
-                _paste_centered(image, mask, (column + x) * size, (row + y) * size, ink)
+                _paste_centered(image, mask, (column + x) * size, (row + y) * size, int(inks[index]))
         for row, column in panel.walls:
             image.paste("black", (column * size - 2, row * size, column * size + 2, (row + 1) * size))
         return _add_axes(_outline_cells(image, panel.cells, path), panel.x_axis, panel.y_axis, panel.title)
