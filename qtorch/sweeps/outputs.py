@@ -75,7 +75,9 @@ def write_sensitivity_figure(sweep: Sweep, directory: Path) -> None:
     figure, panels = create_figure(len(sweep.axes), title="Sensitivity (bands: 95% bootstrap interval)")
     for panel, (name, values) in zip(panels, sweep.axes.items(), strict=True):
         plot_lines(panel, _create_sensitivity_lines(sweep, name, values), name, "final greedy return")
-        plots.set_ticks(panel.xaxis, [format_value(value)[:20] for value in values])
+        labels = [plots.escape_label(format_value(value)[:20]) for value in values]
+        stride = 1 + len(labels) * max(map(len, labels)) // 45  # so that the labels do not overlap
+        panel.set_xticks(range(0, len(labels), stride), labels[::stride])
     save_figure(figure, directory / "sensitivity.png")
 
 
