@@ -9,8 +9,8 @@ import torch
 from qtorch.config import limits
 from qtorch.errors import UsageError, require_at_most
 from qtorch.inference.policy import Policy
-from qtorch.kernels.targets import mask_values
 from qtorch.logs.labels import LabelledObservations
+from qtorch.spaces import Observations
 
 _ROWS_PER_CHUNK = 2**12
 
@@ -21,15 +21,9 @@ def join_values(value: Any) -> Any:
     return values[0] if len(values) == 1 else " ".join(map(str, values))
 
 
-def _list_state_cells(policy: Policy, states: np.ndarray, seen: np.ndarray | None) -> list[list[Any]]:
-    """seen: the observations of states 1 to K of a table with `max_states`, [K, D]."""
-    space = policy.observations
-    if isinstance(space, LabelledObservations):
-        return list(map(space.get_state_labels, states.tolist()))
-    if seen is not None:
-        return [[join_values(seen[state - 1]) if state else "other"] for state in states]
-    rows = np.stack(np.unravel_index(states, space.levels), 1) + np.array(space.low, np.int64)
-    return rows.tolist() if rows.shape[1] == 1 else [[" ".join(map(str, row))] for row in rows.tolist()]
+def decode_states(space: Observations, states: np.ndarray) -> np.ndarray:
+    """From the indices of a finite space's states, [B], to their values, [B, D]."""
+    return np.stack(np.unravel_index(states, space.levels), 1) + np.array(space.low, np.int64)
 
 
 def list_policy_rows(policy: Policy) -> Iterator[list[Any]]:
@@ -45,7 +39,11 @@ def list_policy_rows(policy: Policy) -> Iterator[list[Any]]:
     labels = [join_values(policy.actions.decode(action)) for action in range(policy.actions.size)]
     yield [*names, "action", *(f"q_{label}" for label in labels)]
     for states in torch.arange(state_count).split(_ROWS_PER_CHUNK):
-        masks = None if policy.masks is None else policy.masks[states]
-        q = mask_values(policy.batch_q_values(states).float(), masks).cpu().numpy()
-        for cells, values in zip(_list_state_cells(policy, states.numpy(), seen), q, strict=True):
-            yield [*cells, labels[values.argmax()], *values]
+        if isinstance(space, LabelledObservations):
+            rows = list(map(space.get_state_labels, states.tolist()))
+        elif seen is None:
+            rows = [[join_values(values)] for values in decode_states(space, states.numpy())]
+        else:  # row 0 is for all the observations that have no row of their own
+            rows = [[join_values(seen[state - 1]) if state else "other"] for state in states.tolist()]
+        for cells, q in zip(rows, policy.compute_masked_q_values(states).numpy(), strict=True):
+            yield [*cells, labels[q.argmax()], *q]

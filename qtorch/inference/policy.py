@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.definition import AgentFactory
+from qtorch.agents.dqn.layers import RMS_EPSILON, Mlp
 from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.envs.memory import Memory
 from qtorch.envs.wrappers import SeenStates, load_statistics
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.eager import EagerBackend
 from qtorch.kernels.exploration import select_greedy_action
+from qtorch.kernels.targets import mask_values
 from qtorch.logs.cells import CellParser
 from qtorch.logs.column_roles import find_columns
 from qtorch.logs.labels import LabelledObservations
@@ -35,6 +37,10 @@ class Policy:
         self.observations, self.actions = factory.observations, factory.actions
         self.masks = None if masks is None else masks.to(self.device)  # [S, A]
         self._cached_actions: dict[int, int] = {}
+        network: Any = self.q_function
+        is_mlp = isinstance(getattr(network, "body", None), Mlp) and self.device.type == "cpu"
+        is_dense = is_mlp and network.preprocessor.is_elementwise and 0 in self.observations.levels
+        self._score_actions = _NumpyMlp(network) if is_dense else self._compute_q_values
         self.wrapper_state: StateDict = wrapper_state or {}
         self.seen_states = None if self.observations.source is None else SeenStates(self.observations)
         if self.seen_states is not None:
@@ -45,13 +51,14 @@ class Policy:
 
     def reset(self) -> None:
         """Start an episode. It matters only after `--memory`."""
-        self._summary, self._action = torch.zeros(len(self.observations.low)), -1
+        self._summary: Any = np.zeros(len(self.observations.low), np.float32)
+        self._action = -1
 
     def _encode(self, observation: Any, player: int | None = None) -> int | np.ndarray:
         observation = self.observations.add_player(observation, player)
         if self.memory is not None and (space := self.observations.current):
-            encoded = torch.as_tensor(space.encode(observation, strict=False))
-            return self.memory.advance(self._summary, torch.tensor(self._action), encoded).numpy()
+            inputs = self._summary, self._action, space.encode(observation, strict=False)
+            return self.memory.advance(*map(torch.as_tensor, inputs)).numpy()
         if self.seen_states is None:
             return self.observations.encode(observation, strict=False)
         return self.seen_states.get_index(self.seen_states.source.encode_key(observation, strict=False))
@@ -67,12 +74,8 @@ class Policy:
 
     def __call__(self, observation: Any, action_mask: Any = None, player: int | None = None) -> Any:
         """Return the action for `env.step`, among those in `action_mask`. Some games need `player`."""
-        if (
-            action_mask is None
-            and isinstance(observation, dict)
-            and ["action_mask"] not in self.observations.paths
-        ):
-            action_mask = observation.get("action_mask")  # as in PettingZoo
+        if isinstance(observation, dict) and ["action_mask"] not in self.observations.paths:
+            action_mask = observation.get("action_mask") if action_mask is None else action_mask  # PettingZoo
         encoded = self._encode(observation, player)
         key = encoded if action_mask is None and isinstance(encoded, int) else None
         if key in self._cached_actions:
@@ -80,8 +83,9 @@ class Policy:
         mask = None if action_mask is None else torch.tensor(self.actions.flatten_mask(action_mask))
         if mask is not None and not mask.any():
             raise UsageError("action_mask must allow at least one action")
-        self._action = int(self.select_actions(self._compute_q_values(encoded), encoded, mask))
-        self._summary = torch.as_tensor(encoded)
+        scores, is_free = self._score_actions(encoded), mask is None and self.masks is None
+        action = scores.argmax() if is_free else self.select_actions(torch.as_tensor(scores), encoded, mask)
+        self._summary, self._action = encoded, int(action)
         if key is not None:
             self._cached_actions[key] = self._action
         return self.actions.decode(self._action)
@@ -145,9 +149,9 @@ class Policy:
             )
         return encoded if encoded.is_floating_point() else encoded.long(), masks
 
-    def _compute_q_values(self, encoded: int | np.ndarray) -> Tensor:
-        with torch.no_grad():
-            return self.q_function(torch.from_numpy(np.asarray(encoded)[None, None]).to(self.device))[0, 0]
+    @torch.no_grad()
+    def _compute_q_values(self, encoded: Any) -> Tensor:
+        return self.q_function(torch.from_numpy(np.asarray(encoded)[None, None]).to(self.device))[0, 0]
 
     def q_values(self, observation: Any, player: int | None = None) -> Tensor:
         """Return [A]."""
@@ -171,6 +175,32 @@ class Policy:
     def batch_q_values(self, encoded: Tensor) -> Tensor:
         """Map encoded observations, [B] or [B, D], to [B, A]."""
         return tabulate_q_function(self.q_function, encoded.to(self.device), 1)[0]
+
+    def compute_masked_q_values(self, encoded: Tensor) -> Tensor:
+        """Like `batch_q_values`, on the CPU, with −inf for the actions that were masked in training."""
+        masks = None if self.masks is None else self.masks[encoded]
+        return mask_values(self.batch_q_values(encoded).float(), masks).cpu()
+
+
+class _NumpyMlp:
+    """The built-in MLP on one continuous observation, where NumPy's calls cost far less than torch's."""
+
+    def __init__(self, network: Any) -> None:
+        inputs, mlp, head = network.preprocessor, network.body, network.body.head
+        self._mean, self._scale, self._limit = (
+            x.numpy().ravel() for x in (inputs.mean, inputs.scale, inputs.limits)
+        )
+        self._layers = [(x.weight[0].numpy(), x.bias[0, 0].numpy()) for x in (mlp.first, *mlp.layers)]
+        rows = torch.cat([head.weight[0].T, head.bias[0]])[:, head.shared_count :] * network.value_scale
+        self._head, self._is_plain = rows.unflatten(1, (head.shape[0], -1)).mean(2).numpy(), mlp.is_plain
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        """Return the advantages, [A], which are in the order of the Q-values."""
+        x = np.minimum(np.maximum((observation - self._mean) * self._scale, -self._limit), self._limit)
+        for weight, bias in self._layers:
+            x = x.dot(weight) + bias
+            x = np.maximum(x, 0) * (1 if self._is_plain else (float(x.dot(x)) / len(x) + RMS_EPSILON) ** -0.5)
+        return x.dot(self._head[:-1]) + self._head[-1]
 
 
 @torch.no_grad()

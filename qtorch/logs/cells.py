@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from qtorch.errors import UsageError
-from qtorch.logs.labels import MAX_CATEGORY_COUNT, LabelIndex, convert_number, is_missing, split_vector_text
-from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, create_column
+from qtorch.logs.labels import MAX_CATEGORY_COUNT, LabelIndex, is_missing, split_vector_text
+from qtorch.logs.table import MAX_EXACT_INTEGER, Column, Table, convert_cell, create_column
 from qtorch.spaces import Actions
 
 _MAX_MAGNITUDE, _NOT_A_NUMBER = 1e30, "but must be a number within ±1e30"
@@ -68,7 +68,7 @@ class CellParser:
         """Raise for the table's first row in the mask `is_bad`, if any. `column` has the N selected rows."""
         if len(indices := np.flatnonzero(is_bad)):
             index = indices[self.rows[indices].argmin()]
-            location, cell = self.table.locate_row(self.rows[index]), convert_number(column.get_cell(index))
+            location, cell = self.table.locate_row(self.rows[index]), column.get_cell(index)
             content = "empty or NaN" if cell is None else f"{cell!r:.80}"
             raise UsageError(f"{location}: {column.name} is {content}, {problem}")
 
@@ -135,8 +135,8 @@ class CellParser:
 
     def parse_action_masks(self, column: Column, actions: Actions) -> np.ndarray:
         """Return [N, A], from cells that list actions or that all have a flag for each. Empty allows all."""
-        column, labels = column.select_rows(self.rows), list(map(actions.decode, range(actions.size)))
-        labels = [tuple(x.ravel().tolist()) if isinstance(x, np.ndarray) else x for x in labels]
+        column = column.select_rows(self.rows)
+        labels = [convert_cell(actions.decode(index)) for index in range(actions.size)]
         if column.labels is None:
             column = create_column(column.name, column.values.astype(object))
         cells, index, flag_index = column.labels or [], LabelIndex(labels), LabelIndex([0, 1])
@@ -146,7 +146,7 @@ class CellParser:
         # The flags of integer actions may include actions that were never logged.
         positions = list(range(length) if length == len(labels) else labels)
         are_flags = all(len(each) == length > 1 and None not in each for each in flags)
-        lists_0_and_1 = index.has_numbers() and all(list(map(str, x)) == ["0", "1"] for x in lists.values())
+        lists_0_and_1 = index.numbers and all(list(map(str, x)) == ["0", "1"] for x in lists.values())
         masks = np.ones((len(cells), len(labels)), bool)
         if are_flags and not lists_0_and_1 and all(type(x) is int and 0 <= x < length for x in positions):
             masks[list(lists)] = np.array(flags)[:, positions]
@@ -237,4 +237,4 @@ class CellParser:
         is_numeric = counts[is_number].sum() >= _MIN_NUMERIC_SHARE * counts[is_number | is_text].sum()
         if is_numeric and (is_measurement or (counts[is_text] == 1).all()):
             self.reject_rows(column, is_text[column.values], "but the column's other cells are numbers")
-        return labels if is_text.any() else numbers.tolist()
+        return labels if is_text.any() else list(map(convert_cell, numbers.tolist()))

@@ -1,5 +1,6 @@
 """Spaces whose states and actions are a log's own labels. States are finite if they recur."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -15,13 +16,13 @@ from torch import Tensor
 
 from qtorch.config import limits
 from qtorch.errors import UsageError, require_at_most
-from qtorch.logs.table import MAX_EXACT_INTEGER, Column, convert_cell, factorize
+from qtorch.logs.table import Column, convert_cell, factorize
 from qtorch.spaces import Actions, Observations
 
 type Label = bool | int | float | str | None  # None is a missing value
 MAX_CATEGORY_COUNT = 64  # a column with more distinct fractions than this is a measurement
 _MIN_ROWS_PER_STATE = 2
-_SAMPLE_SIZE = 100_000
+_SAMPLE_SIZE, _MAX_FLOAT32 = 100_000, 3.4e38
 _MISSING_MARKERS = re.compile(r"n/?a|nan|null|none|[-?]|#.*[!?a]", re.IGNORECASE)
 
 
@@ -36,13 +37,6 @@ def split_vector_text(text: str) -> list[str]:
     return re.findall(r"[^\s,\[\]()]+", re.sub(r"np\.\w+", "", text)) if is_vector else []
 
 
-def convert_number(value: Any) -> Any:
-    """An integer-valued float becomes an int, and NaN becomes None."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < MAX_EXACT_INTEGER:
-        return int(value)
-    return value if value == value else None
-
-
 def _compute_label_key(label: Any) -> Any:
     """Fractions match at float32 precision, so that 0.1 + 0.2 and np.float32(0.3) both select 0.3."""
     return float(np.float32(label)) if isinstance(label, float) and label % 1 else label
@@ -50,7 +44,7 @@ def _compute_label_key(label: Any) -> Any:
 
 def _sort_labels(cells: Sequence[Any]) -> list[Label]:
     """Return the distinct labels: numbers, then text, then None."""
-    labels = {_compute_label_key(label): label for label in map(convert_number, cells)}.values()
+    labels = {_compute_label_key(label): label for label in cells}.values()
     return sorted(labels, key=lambda label: (label is None, isinstance(label, str), label))
 
 
@@ -59,9 +53,9 @@ def convert_to_labels(column: Column) -> tuple[np.ndarray, list[Label]]:
     cells, indices = column.labels, column.values
     if cells is None:
         distinct, indices = factorize(column.values)
-        cells = distinct.tolist()
+        cells = list(map(convert_cell, distinct.tolist()))
     if (labels := _sort_labels(cells)) != cells:
-        indices = np.array(list(map(LabelIndex(labels).find, map(convert_number, cells))), np.int32)[indices]
+        indices = np.array(list(map(LabelIndex(labels).find, cells)), np.int32)[indices]
     return indices, labels
 
 
@@ -85,25 +79,17 @@ class LabelIndex:
     """Finds a label's index. If that is unambiguous, the text "7" finds the number 7, and 7 finds "007"."""
 
     def __init__(self, labels: Sequence[Any]) -> None:
-        self._labels = labels
         self._indices = {_compute_label_key(label): index for index, label in enumerate(labels)}
-
-    @cached_property
-    def _indices_by_number(self) -> dict[float, int | None]:
-        indices: dict[float, int | None] = {}
-        for index, label in enumerate(self._labels):
+        self.numbers: dict[float, int | None] = {}  # the index of the only label that spells each
+        for index, label in enumerate(labels):
             with suppress(TypeError, ValueError):
-                indices[float(label)] = None if float(label) in indices else index
-        return indices
-
-    def has_numbers(self) -> bool:
-        return bool(self._indices_by_number)
+                self.numbers[float(label)] = None if float(label) in self.numbers else index
 
     def find(self, label: Any) -> int | None:
         if (index := self._indices.get(_compute_label_key(label))) is not None or label is None:
             return index
         if not isinstance(label, str):
-            return self._indices.get(str(label), self._indices_by_number.get(label))
+            return self._indices.get(str(label), self.numbers.get(label))
         with suppress(ValueError):
             text = {"true": "1", "false": "0"}.get(label.lower(), label.replace(",", "."))
             number = None if is_missing(label) else int(text) if text.isdigit() else float(text)
@@ -166,8 +152,10 @@ class LabelledObservations(Observations):
         codes = [self._encode_cell(index, value) for index, value in enumerate(values)]
         if self.states is not None:
             return self._state_indices.get(tuple(codes))
-        vectors, is_valid = self.encode_batch(torch.tensor([codes], dtype=torch.float32))
-        return vectors[0].numpy() if is_valid else None
+        for index, value in self.imputations:  # as in `encode_batch`, which is slow for one state
+            codes.append(is_empty := math.isnan(codes[index]))
+            codes[index] = value if is_empty else codes[index]
+        return np.array(codes, np.float32) if all(abs(code) < _MAX_FLOAT32 for code in codes) else None
 
     def encode_columns(self, columns: Sequence[Column]) -> tuple[np.ndarray, np.ndarray]:
         """Encode D columns. Return [N] or [N, D + M], and whether each state is known, [N].

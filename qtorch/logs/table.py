@@ -37,7 +37,7 @@ class Column(NamedTuple):
     labels: list[Any] | None = None  # the distinct cells, with None for an empty one
 
     def get_cell(self, row: int) -> Any:
-        return self.values[row].tolist() if self.labels is None else self.labels[self.values[row]]
+        return convert_cell(self.values[row]) if self.labels is None else self.labels[self.values[row]]
 
     def find_empty_cells(self) -> np.ndarray:
         """Return a mask, [N]."""
@@ -68,12 +68,13 @@ def factorize(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def convert_cell(cell: Any) -> Any:
-    """Return a number, text, a tuple of those, or None for an empty cell."""
+    """Return a number, text, a tuple of those, or None for an empty cell. 3.0 becomes 3."""
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, list | tuple):
         return tuple(map(convert_cell, np.asarray(cell, object).ravel().tolist()))
     if isinstance(cell, int | float):
-        return cell if cell == cell else None
+        is_integer = isinstance(cell, float) and cell.is_integer() and abs(cell) < MAX_EXACT_INTEGER
+        return int(cell) if is_integer else cell if cell == cell else None
     return None if cell is None or str(cell) in ("", "<NA>", "NaT") else str(cell)
 
 
@@ -132,14 +133,11 @@ def open_table(data: Any, expected_names: Collection[str]) -> Table:
     if not isinstance(data, str | os.PathLike):
         return data if isinstance(data, Table) else Table(data)
     name, path = os.fspath(data), Path(data).expanduser()
-    if is_object_name(name) and not path.is_file():
-        raise UsageError(f"the log {name} was in memory and is not stored; give --data, or data= in Python")
     if not path.is_file():
-        raise UsageError(f"there is no file {name} for --data")
-    with report_file_errors(name):
-        with path.open("rb") as stream:
-            signature = stream.read(4)
-        if signature in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        in_memory = f"the log {name} was in memory and is not stored; give --data, or data= in Python"
+        raise UsageError(in_memory if is_object_name(name) else f"there is no file {name} for --data")
+    with report_file_errors(name), path.open("rb") as stream:
+        if (signature := stream.read(4)) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise UsageError(f"{name} is a workbook or an archive; save the log as CSV (UTF-8) or Parquet")
         return FileTable(name, path) if signature == b"PAR1" else CsvTable(name, path, expected_names)
 
@@ -162,8 +160,7 @@ class FileTable(Table):
         try:
             import duckdb
         except ImportError:
-            remedy = "install it, or pip install duckdb"
-            raise UsageError(f"reading {self.name} needs the `data` extra; {remedy}") from None
+            raise UsageError(f"reading {self.name} needs the `data` extra, or pip install duckdb") from None
         config: Any = {"autoinstall_known_extensions": False, "temp_directory": ""}
         with report_file_errors(self.name), TemporaryDirectory() as directory:
             query, path = self._create_query(Path(directory, "log.csv"))

@@ -14,7 +14,7 @@ from builders import Corridor, train
 from onnx.reference import ReferenceEvaluator
 
 import qtorch
-from qtorch.inference.export_graph import PolicyGraph, RowLookup
+from qtorch.inference.export_onnx import PolicyGraph, find_rows
 from qtorch.storage.run_directory import escape_csv_cell
 
 
@@ -44,7 +44,7 @@ def read_rows(path):
 @pytest.mark.parametrize("row_count", [1, 2, 7, 64])
 def test_row_lookup_equals_a_linear_search(row_count):
     queries = np.random.default_rng(0).permutation(np.indices((5, 5, 5)).reshape(3, -1).T - 2)
-    index, is_found = RowLookup(queries[:row_count])(torch.from_numpy(queries))
+    index, is_found = find_rows(queries[:row_count], torch.from_numpy(queries))
     assert index[:row_count].tolist() == is_found.nonzero()[:, 0].tolist() == list(range(row_count))
 
 
