@@ -12,8 +12,8 @@ def test_single_calls_equal_the_batch(settings):
     generator = np.random.default_rng(0)
     states, actions = generator.normal(5, [1, 100], (40, 2)), generator.integers(3, size=40)
     states[::9, 1] = np.nan
-    log = {"state": states, "action": actions, "reward": np.sin(3 * states[:, 0] + actions)}
-    policy = train(data=log, steps=30, pessimism=0, backend="eager", **settings).policy()
+    log = {"state": states, "action": actions, "reward": (states[:, 0] - 5) * (actions - 1)}
+    policy = train(data=log, steps=40, alpha=0.03, pessimism=0, backend="eager", **settings).policy()
     states = np.concatenate([states, generator.normal(5, [30, 3000], (60, 2))])  # some inputs are clipped
     expected = policy.predict({"state": states}).tolist()
     assert list(map(policy, states)) == list(map(pickle.loads(pickle.dumps(policy)), states)) == expected
