@@ -7,8 +7,8 @@ from typing import Any
 
 from qtorch.agents.definition import AgentFactory
 from qtorch.agents.registry import get_agent_definition
-from qtorch.api.stored_settings import ENVIRONMENT_SETTINGS, load_stored_env
-from qtorch.config.schema import Overrides, format_flag, parse_settings
+from qtorch.api.stored_settings import load_stored_env
+from qtorch.config.schema import ENVIRONMENT_SETTINGS, Overrides, format_flag, parse_settings
 from qtorch.errors import UsageError
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.scoring import describe_optimum, describe_scores, score_q_function

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,9 @@ from qtorch.inference.policy import Policy
 from qtorch.reporting.console import quote_argument
 from qtorch.reporting.history import Frame, ValueHistory
 from qtorch.reporting.layouts import StateLayout
-from qtorch.storage.checkpoint import Checkpoint, RunWriter
-from qtorch.storage.run_directory import (
-    PathLike,
-    create_run_directory,
-    lock_directory,
-    require_empty_directory,
-)
+from qtorch.storage import run_directory
+from qtorch.storage.checkpoint import Checkpoint
+from qtorch.storage.run_directory import PathLike
 from qtorch.training.callbacks import Observer
 from qtorch.training.log_trainer import LogTrainer
 from qtorch.training.plan import create_plan
@@ -101,39 +96,33 @@ def train(
     if not isinstance(observers, Sequence) or not all(isinstance(each, Observer) for each in observers):
         raise UsageError("observers must be a list of qtorch.Observer instances")
     if resume is not None and (out is not None or config is not None or not save):
-        raise UsageError(
-            "--resume continues in the run's own directory, with its own settings; drop --out and --config"
-        )
+        raise UsageError("--resume uses the run's own directory and settings; drop --out and --config")
     with ExitStack() as stack:
-        checkpoint, writer = None, None
+        directory, checkpoint, history = None, None, None
         if resume is None:
-            directory = None if out is None else Path(out).expanduser()
-            if directory is not None:
-                require_empty_directory(directory)
+            if output_directory := None if out is None else Path(out).expanduser():
+                run_directory.require_empty_directory(output_directory)
             plan = create_plan(merge_config_file(config, overrides))
         else:
-            directory = Checkpoint(resume).directory
-            stack.enter_context(lock_directory(directory))
-            plan, checkpoint, writer = open_resumed_run(directory, overrides)
-        trainer: Trainer | LogTrainer
+            stack.enter_context(run_directory.lock_directory(directory := Checkpoint(resume).directory))
+            plan, checkpoint = open_resumed_run(directory, overrides)
+        interrupted = threading.Event()
         if plan.dataset is None:
             check_rule(plan.env_spec, plan.settings, plan.code.get("baseline"))
             history = ValueHistory(plan.env_spec, plan.settings)
-            trainer = stack.enter_context(Trainer(plan, observers, visit_indexer=history.visit_indexer))
-            run_trainer = partial(trainer.run, stack.enter_context(_defer_signals()).is_set)
-            if checkpoint is not None:
-                with checkpoint.report_corruption():
-                    trainer.load_state_dict(checkpoint.read_tensors("run."), checkpoint.failures)
+            trainer: Any = stack.enter_context(Trainer(plan, observers, visit_indexer=history.visit_indexer))
+            stack.enter_context(_defer_signals(interrupted))
         else:
-            trainer, history = LogTrainer(plan, observers), None
-            run_trainer = partial(trainer.run)
-        if save and writer is None:
+            trainer = LogTrainer(plan, observers)
+        if checkpoint:
+            with checkpoint.report_corruption():
+                trainer.load_state_dict(checkpoint.read_tensors("run."), checkpoint.failures)
+        elif save:
             name = f"{plan.settings.agent}_{Path(plan.env_spec.name).name}"
-            directory = stack.enter_context(create_run_directory(directory, name))
-            writer = RunWriter(directory, plan.settings, plan.env_spec)
-        trainer.observers.insert(0, recorder := Recorder(trainer, history, writer, checkpoint))
+            directory = stack.enter_context(run_directory.create_run_directory(output_directory, name))
+        trainer.observers.insert(0, recorder := Recorder(trainer, history, directory, checkpoint))
         try:
-            run_trainer()
+            trainer.run(interrupted.is_set)
         except Exception as error:
             recorder.record_error(error)
             raise
@@ -142,15 +131,14 @@ def train(
         recorder.save(result)
     if not trainer.finished:
         arguments = quote_argument(directory or "") + format_code_flags(serialize_settings(plan.settings))
-        hint = f"; continue with --resume {arguments}" if writer else ""
+        hint = f"; continue with --resume {arguments}" if directory else ""
         raise KeyboardInterrupt(f"interrupted at step {trainer.step:,}{hint}")
-    return Run(directory if writer else None, plan.settings, result, recorder.curves, layout, frames, trainer)
+    return Run(directory, plan.settings, result, recorder.curves, layout, frames, trainer)
 
 
 @contextmanager
-def _defer_signals() -> Iterator[threading.Event]:
+def _defer_signals(interrupted: threading.Event) -> Iterator[None]:
     """Ctrl-C and SIGTERM wait until the run can be saved. A second signal does not wait."""
-    interrupted = threading.Event()
 
     def handle_signal(number: int, frame: object) -> None:
         if interrupted.is_set():
@@ -160,7 +148,7 @@ def _defer_signals() -> Iterator[threading.Event]:
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous_handlers = {number: signal.signal(number, handle_signal) for number in numbers}
     try:
-        yield interrupted
+        yield
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)

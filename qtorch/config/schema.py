@@ -247,6 +247,8 @@ class Settings:
 FIELDS: dict[str, SettingInfo] = {x.name: x.metadata["info"] for x in fields(Settings) if x.metadata}
 CODE_SETTINGS = {name: info.code for name, info in FIELDS.items() if info.code}
 KEYWORD_SETTINGS = {name for name, info in FIELDS.items() if info.parse is parse_keywords}
+ENVIRONMENT_SETTINGS = {name for name, info in FIELDS.items() if info.requires == "env"} - {"final_episodes"}
+ENVIRONMENT_SETTINGS |= {"max_episode_steps"}
 _NAMES_BY_FLAG = {info.repeatable_flag[2:].replace("-", "_"): name for name, info in FIELDS.items()}
 
 

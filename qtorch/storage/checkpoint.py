@@ -5,8 +5,7 @@ __lazy_modules__ = ["qtorch.storage.migrations"]
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from qtorch.errors import UsageError, report_file_errors
 from qtorch.logs.labels import restore_spaces
 from qtorch.storage import run_directory as files
 from qtorch.storage.migrations import convert_checkpoint
-from qtorch.storage.run_directory import CHECKPOINT, CONFIG, EXTENSION, MDP, RESULT, SWEEP, PathLike
+from qtorch.storage.run_directory import CHECKPOINT, CONFIG, MDP, RESULT, SWEEP, PathLike
 from qtorch.types import Curves, EnvSpec, StateDict, select_wrapper_state
 
 FORMAT, VERSION = "qtorch", 3
@@ -33,12 +32,10 @@ def _compute_checksum(tensor: Tensor) -> int:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
-    separate, addresses = {}, set()
-    for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
-        tensor = tensor.detach().cpu().contiguous()
-        address = tensor.untyped_storage().data_ptr()
-        separate[name] = tensor.clone() if address in addresses else tensor
-        addresses.add(address)
+    separate = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    owners = {tensor.untyped_storage().data_ptr(): name for name, tensor in separate.items()}
+    for name in separate.keys() - owners.values():  # safetensors refuses tensors that share memory
+        separate[name] = separate[name].clone()
     text = files.format_json(dict(notes), indent=None)
     checksums = {name: _compute_checksum(tensor) for name, tensor in separate.items()}
     checksums[""] = zlib.crc32(text.encode())
@@ -158,6 +155,12 @@ class Checkpoint(TensorFile):
     def read_wrapper_state(self, learner: int | None) -> StateDict:
         return select_wrapper_state(self.read_tensors("run.wrappers."), learner)
 
+    def read_result(self) -> dict[str, Any]:
+        """Return the contents of result.json, or nothing if it is absent or malformed."""
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.directory / RESULT).read_bytes()))
+        return {}
+
     def get_warning(self) -> dict[str, str]:
         """Return the entry that a report on an unfinished run must include."""
         warning = f"this checkpoint is from step {self.step:,}; train --resume continues it"
@@ -178,48 +181,3 @@ def write_config(directory: Path, settings: Settings, env_spec: EnvSpec) -> None
         if any("#" in line and line not in text for line in path.read_text("utf-8").splitlines()):
             files.write_atomically(path.with_name("config.previous.toml"), path.read_bytes())
     files.write_atomically(path, text)
-
-
-class RunWriter:
-    """The caller holds the lock. While a finished run is extended, its own files stay as they are."""
-
-    def __init__(
-        self, directory: Path, settings: Settings, env_spec: EnvSpec, is_extension: bool = False
-    ) -> None:
-        self.directory, self._settings, self._env_spec = directory, settings, env_spec
-        self._is_extension, self._has_config = is_extension, False
-
-    def write(self, tensors: StateDict, notes: Mapping[str, Any], result: Mapping[str, Any] | None) -> None:
-        """`result` is None until the training has finished or been interrupted."""
-        directory, env_spec = self.directory, self._env_spec
-        notes = {
-            "settings": format_toml(self._settings),
-            "observations": asdict(env_spec.observations),
-            "actions": asdict(env_spec.actions),
-            "family": env_spec.family,
-            "fingerprint": env_spec.fingerprint,
-            **notes,
-        }
-        if self._is_extension and not (result and result["finished"]):
-            return write_tensors(directory / EXTENSION, tensors, notes)
-        with files.report_write_errors(directory):
-            if not self._has_config:  # only once, so that an edit during the run is kept for a resume
-                write_config(directory, self._settings, env_spec)
-                self._has_config = True
-            if result is None:
-                (directory / RESULT).unlink(missing_ok=True)
-            write_tensors(directory / CHECKPOINT, tensors, notes)
-            (directory / EXTENSION).unlink(missing_ok=True)
-        if result is not None:
-            files.write_atomically(directory / RESULT, files.format_json(result))
-
-    def record_crash(self, error: Exception) -> None:
-        """The state is inconsistent in the middle of a step, so the latest checkpoint stays."""
-        if self._has_config:
-            result = {"finished": False, "error": repr(error)[:300]}
-            files.write_atomically(self.directory / RESULT, files.format_json(result))
-
-    def discard(self, event_file: Path) -> None:
-        """Remove the files of a new run that has made no progress."""
-        for name in (CONFIG, MDP, CHECKPOINT, event_file.name):
-            (self.directory / name).unlink(missing_ok=True)

@@ -31,7 +31,8 @@ class LogTrainer:
         self.final_metrics: Metrics = {}
         self.finished = False
 
-    def run(self) -> None:
+    def run(self, should_stop: object = None) -> None:
+        """A fit cannot be resumed, so it does not poll `should_stop`."""
         plan, settings, start_time = self.plan, self.plan.settings, time.perf_counter()
         self.fallback_action = int(np.bincount(self._dataset.action).argmax())
         factory = plan.agent_factory

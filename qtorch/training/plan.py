@@ -216,8 +216,9 @@ def _get_evaluation_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[st
     }
 
 
-def validate_plan(plan: Plan) -> None:
+def validate_plan(plan: Plan) -> Plan:
     settings, env_spec = plan.settings, plan.env_spec
+    require_device(settings.device)
     lane_count, advice = settings.seeds * settings.num_envs, "lower --seeds or --num-envs"
     limit = limits.GYMNASIUM_ENVIRONMENTS if env_spec.uses_gymnasium else limits.ENVIRONMENTS
     require_at_most("the environments (--seeds × --num-envs)", lane_count, limit, advice)
@@ -240,6 +241,7 @@ def validate_plan(plan: Plan) -> None:
             "the episodes to keep", episode_count, limits.KEPT_EPISODES, "lower the budget or --seeds"
         )
     plan.definition.validate(settings, env_spec)
+    return plan
 
 
 def get_default_settings(plan: Plan) -> Settings:

@@ -17,8 +17,8 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, get_experiment
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import qtorch
+from qtorch.api import recorder
 from qtorch.reporting.tensorboard import encode_record
-from qtorch.storage import checkpoint
 
 
 def load_runs(directory):
@@ -78,7 +78,7 @@ class Crash(qtorch.Observer):
 
     def on_snapshot(self, snapshot):
         if snapshot.progress >= self.progress:
-            self.monkeypatch.setattr(checkpoint, "write_tensors", lambda *arguments: 1 / 0)
+            self.monkeypatch.setattr(recorder, "write_tensors", lambda *arguments: 1 / 0)
 
 
 def test_running_tensorboard_shows_each_step_once_after_crashes_and_resumes(monkeypatch):
@@ -87,7 +87,7 @@ def test_running_tensorboard_shows_each_step_once_after_crashes_and_resumes(monk
         qtorch.train(out="logs/run", observers=[Crash(0.5, patch)], **settings)
     multiplexer = load_runs("logs")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(checkpoint, "write_tensors", lambda *arguments: 1 / 0)
+        patch.setattr(recorder, "write_tensors", lambda *arguments: 1 / 0)
         qtorch.train(resume="logs/run")
     multiplexer.Reload()
     for _ in range(2):  # the second resume finds the run finished
