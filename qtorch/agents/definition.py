@@ -54,14 +54,16 @@ class AgentFactory:
     observations: Observations
     actions: Actions
     code: Mapping[str, Any] = field(default_factory=dict)  # those objects, by setting
+    # With --init on a log: the network that a fit starts from, or the values of its states or bins, [S, A].
     initial_weights: StateDict | None = None
+    source_q: Tensor | None = None
 
     def create_setup(
         self, gamma: Tensor, backend: Backend, masked: bool = False, is_game: bool = False
     ) -> Setup:
         """gamma: [L, 1], on the agent's device."""
         random_stream = RandomStream(derive_seed(self.settings.seed), gamma.device)
-        return Setup(
+        arguments = (
             self.settings,
             self.observations,
             self.actions.size,
@@ -69,10 +71,9 @@ class AgentFactory:
             random_stream,
             backend,
             masked,
-            self.code.get("network"),
-            self.code.get("loss"),
-            self.initial_weights,
-            is_game,
+        )
+        return Setup(
+            *arguments, self.code.get("network"), self.code.get("loss"), self.initial_weights, is_game
         )
 
 

@@ -1,7 +1,5 @@
 """`qtorch.load` and `qtorch.evaluate`: a stored run's policy, and its score."""
 
-__lazy_modules__ = ["qtorch.offline.environment"]
-
 from dataclasses import replace
 from typing import Any
 

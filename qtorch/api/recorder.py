@@ -1,7 +1,5 @@
 """Recording a training: curves and frames in memory, and events and checkpoints in its directory."""
 
-__lazy_modules__ = ["qtorch.training.log_trainer"]
-
 import time
 from dataclasses import asdict
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A training's outcome, as result.json holds it."""
 
-__lazy_modules__ = ["qtorch.training.log_trainer"]
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`qtorch.train`: start or resume a run, and return what it learned."""
 
-__lazy_modules__ = ["qtorch.training.log_trainer"]
-
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -42,7 +40,7 @@ class Run:
     curves: Curves  # for each TensorBoard tag: (step, mean, standard deviation)
     layout: StateLayout | None
     frames: list[Frame]
-    _trainer: "Trainer | LogTrainer"
+    _trainer: Trainer | LogTrainer
 
     @property
     def env_spec(self) -> EnvSpec:

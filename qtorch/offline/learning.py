@@ -28,6 +28,7 @@ from qtorch.logs.dataset import Dataset
 from qtorch.offline.comparison import Learners, compare_with_behavior, describe_log
 from qtorch.offline.episodes import create_objective, draw_sample, split_rows, truncate_at_time_limit
 from qtorch.offline.pessimism import solve_log
+from qtorch.offline.source_run import add_source_values
 from qtorch.spaces import Observations
 from qtorch.types import Curves, Loss, NetworkFunction, Setup, StateDict, Transition, TransitionBatch
 
@@ -100,7 +101,7 @@ class _Fitter:
     def _train_table(self, sample: Sampler, learner_count: int, states: Observations) -> Tensor:
         batch_size = _TABLE_SAMPLES_PER_PAIR * self.coverage["logged_pairs"]
         batch_size = min(max(batch_size, _MIN_TABLE_BATCH_SIZE), _MAX_TABLE_BATCH_SIZE)
-        settings = replace(self._settings, num_envs=batch_size, centering=True)
+        settings = replace(self._settings, num_envs=batch_size, centering=True, init=None)
         factory = replace(self._factory, settings=settings, observations=states)
         agent = TableAgent(setup := create_inference_setup(factory, learner_count))
 
@@ -121,12 +122,19 @@ class _Fitter:
         )
         changes: Any = {"observations": space, "observation": states, "next_observation": next_states}
         log, fits = replace(log, **changes), torch.arange(len(row_sets))[:, None]
-        *tables, coverages = zip(*(solve_log(log, rows, self._settings) for rows in row_sets), strict=True)
+        coverages: Any = []
+        if (source_q := self._factory.source_q) is not None:
+            coverages = [solve_log(log, row_sets[-1], self._settings).coverage]  # of the logged rows alone
+            log, row_sets = add_source_values(log, row_sets, source_q.numpy(), self._settings.gamma)
+        *tables, fit_coverages = zip(
+            *(solve_log(log, rows, self._settings) for rows in row_sets), strict=True
+        )
         counts, masks, rewards, q = (torch.from_numpy(np.stack(each)) for each in tables)
-        q, is_known, self.coverage, weights = q[:, :-1].float(), counts.any(2), coverages[-1], None
+        self.coverage = [*fit_coverages, *coverages][-1]
+        q, is_known, weights = q[:, :-1].float(), counts.any(2), None
         if self._settings.agent != "model":
             sample_log = _create_sampler(
-                log, row_sets * (masks / counts.clamp(min=1)).numpy()[:, states, log.action]
+                log, row_sets * (masks / counts.clamp(min=1)).numpy()[:, log.observation, log.action]
             )
 
             def sample(uniform: Tensor) -> Transition:

@@ -37,7 +37,7 @@ class LogTrainer:
         self.fallback_action = int(np.bincount(self._dataset.action).argmax())
         factory = plan.agent_factory
         if plan.source is not None:
-            factory = start_log_from_source(Checkpoint(plan.source), factory, plan.env_spec)
+            factory = start_log_from_source(Checkpoint(plan.source), factory, self._dataset)
         with limit_torch_threads(settings.threads or 1):
             self.outcome = learn_from_log(self._dataset, factory, self._report_progress)
             self.seconds = time.perf_counter() - start_time

@@ -1,12 +1,5 @@
 """From a user's overrides to a validated plan: an environment or a log, complete settings and an agent."""
 
-__lazy_modules__ = [
-    "qtorch.logs.dataset",
-    "qtorch.offline.defaults",
-    "qtorch.offline.environment",
-    "qtorch.training.warm_start",
-]
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -29,6 +22,7 @@ from qtorch.kernels.backends.selection import require_device
 from qtorch.logs.dataset import Dataset, load_dataset
 from qtorch.offline.defaults import choose_agent, get_log_defaults
 from qtorch.offline.environment import EnvAdapter
+from qtorch.offline.source_run import extend_spaces
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.training.custom_code import load_code, name_objects
 from qtorch.training.warm_start import convert_log, inherit_settings, require_same_spaces
@@ -45,18 +39,16 @@ class Plan:
     code: Mapping[str, Any] = field(default_factory=dict)  # the caller's classes and functions, by setting
     source: Path | None = None  # the run to start from; None, like the next, when resuming
     demonstrations: Transition | None = None
-    dataset: "Dataset | None" = None  # the log to learn from, instead of stepping `env_spec`
-    adapter: "EnvAdapter | None" = None  # to the environment that evaluates the log's policy
+    dataset: Dataset | None = None  # the log to learn from, instead of stepping `env_spec`
+    adapter: EnvAdapter | None = None  # to the environment that evaluates the log's policy
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "env_spec", index_seen_states(self.env_spec, self.settings.max_states))
 
     @property
     def agent_factory(self) -> AgentFactory:
-        env_spec = self.env_spec
-        return AgentFactory(
-            self.definition, self.settings, env_spec.observations, env_spec.actions, self.code
-        )
+        spaces = (self.env_spec.observations, self.env_spec.actions)
+        return AgentFactory(self.definition, self.settings, *spaces, self.code)
 
 
 def _describe_env(env_spec: EnvSpec) -> dict[str, Any]:
@@ -77,10 +69,8 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
     code, source_path = load_code(overrides), source.directory if source else None
     if "data" in overrides:
         if env_spec is not None:
-            raise UsageError(
-                "--data works only with train; to compare settings on a log, train once for each"
-            )
-        return replace(_create_log_plan(overrides, code), source=source_path)
+            raise UsageError("--data works only with train; to compare settings, train once for each")
+        return replace(_create_log_plan(overrides, code, source), source=source_path)
     definition = _select_agent(overrides, code)
     env_spec = env_spec or load_env(overrides)
     _check_game(overrides, env_spec)
@@ -88,10 +78,8 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
     values, demonstrations = name_objects(overrides), None
     if source and not source.is_from_log:
         require_same_spaces(source, env_spec)
-    if "demonstrations" in overrides:
-        dataset = load_dataset(
-            overrides["demonstrations"], overrides.get("columns"), env_spec.observations.finite
-        )
+    if (log := overrides.get("demonstrations")) is not None:
+        dataset = load_dataset(log, overrides.get("columns"), env_spec.observations.finite)
         demonstrations = convert_log(dataset, env_spec, overrides)
         values |= {"demonstrations": dataset.name, "demonstration_rows": len(demonstrations.action)}
     values = _add_defaults(values, definition, env_spec) | _describe_env(env_spec)
@@ -101,28 +89,29 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
     return replace(plan, env_spec=env_spec, settings=settings)
 
 
-def _create_log_plan(overrides: Overrides, code: Mapping[str, Any]) -> Plan:
+def _create_log_plan(overrides: Overrides, code: Mapping[str, Any], source: Checkpoint | None) -> Plan:
     is_tabular = "agent" in overrides and "bins" in _select_agent(overrides, code).setting_names
     prefer_finite = is_tabular and not overrides.keys() & {"bins", "bounds"}
-    dataset = load_dataset(overrides["data"], overrides.get("columns"), prefer_finite)
-    values = {"agent": choose_agent(overrides, dataset)} | name_objects(overrides) | {"data": dataset.name}
-    definition, adapter, time_limit = _select_agent(values, code), None, None
-    if "env" in overrides:
-        adapter = EnvAdapter(load_env(overrides), dataset.observations, dataset.actions, overrides)
-        _check_game(overrides, adapter.env_spec)
-        values, time_limit = values | _describe_env(adapter.env_spec), adapter.env_spec.time_limit
-    spaces = (dataset.observations, dataset.actions)
-    env_spec = EnvSpec(dataset.name, "data", *spaces, time_limit, NotImplemented, uses_gymnasium=True)
-    defaults = get_log_defaults(values, dataset, _add_defaults(values, definition, env_spec))
+    prefer_finite = source.observations.finite if source else prefer_finite
+    log, adapter = load_dataset(overrides["data"], overrides.get("columns"), prefer_finite), None
+    env_spec = load_env(overrides) if "env" in overrides else None
+    if source:
+        spec = EnvSpec(
+            f"of {source.directory}", "", source.observations, source.actions, None, NotImplemented
+        )
+        names = {"action_names": env_spec and env_spec.action_names}
+        log = extend_spaces(log, spec, names | source.overrides | dict(overrides))
+    values = {"agent": choose_agent(overrides, log)} | name_objects(overrides) | {"data": log.name}
+    definition, time_limit = _select_agent(values, code), None
+    if env_spec:
+        _check_game(overrides, env_spec)
+        adapter = EnvAdapter(env_spec, log.observations, log.actions, overrides)
+        values, time_limit = values | _describe_env(env_spec), env_spec.time_limit
+    spec = EnvSpec(log.name, "data", log.observations, log.actions, time_limit, NotImplemented, True)
+    defaults = get_log_defaults(values, log, _add_defaults(values, definition, spec))
     defaults |= {"final_episodes": 100} | ({"alpha_end": None} if "alpha" in overrides else {})
-    return Plan(
-        env_spec,
-        definition.create_settings(defaults | values),
-        definition,
-        code,
-        dataset=dataset,
-        adapter=adapter,
-    )
+    settings = definition.create_settings(defaults | values)
+    return Plan(spec, settings, definition, code, dataset=log, adapter=adapter)
 
 
 def _select_agent(overrides: Overrides, code: Mapping[str, Any]) -> AgentDefinition:
@@ -130,9 +119,8 @@ def _select_agent(overrides: Overrides, code: Mapping[str, Any]) -> AgentDefinit
     definition = get_agent_definition(code.get("agent") or overrides.get("agent", Settings.agent))
     for name in sorted(overrides.keys() - definition.setting_names):
         owners = " or ".join(agent for agent in AGENTS if applies_to_agent(name, agent)) or "file.py:Class"
-        raise UsageError(
-            f"{format_flag(name)} does not apply to --agent {definition.name}; it is for --agent {owners}"
-        )
+        problem = f"{format_flag(name)} does not apply to --agent {definition.name}"
+        raise UsageError(f"{problem}; it is for --agent {owners}")
     if "agent" in code:
         arguments = overrides.get("agent_args", {})
         if not is_serializable(arguments):
@@ -170,9 +158,7 @@ def _check_combination(overrides: Overrides) -> None:
         raise UsageError("--epsilon-end is above --epsilon-start; epsilon can only decrease")
     for budget in ("steps", "episodes"):
         if overrides.get("num_envs", 1) > overrides.get(budget, 10**15):
-            raise UsageError(
-                f"--num-envs is more than {format_flag(budget)}, which counts all environments together"
-            )
+            raise UsageError(f"--num-envs is more than --{budget}, which counts all environments together")
 
 
 def _add_defaults(overrides: Overrides, definition: AgentDefinition, env_spec: EnvSpec) -> dict[str, Any]:
@@ -182,22 +168,14 @@ def _add_defaults(overrides: Overrides, definition: AgentDefinition, env_spec: E
     if env_spec.distance > 100:  # the discount must reach the goal
         metadata["gamma"] = round(1 - 1 / env_spec.distance, 7)
     metadata["max_episode_steps"] = env_spec.time_limit or (EPISODE_CAP if "episodes" in overrides else None)
-    values = (
-        _get_evaluation_defaults(overrides, env_spec)
-        | definition.get_defaults(metadata | dict(overrides), env_spec)
-        | metadata
-    )
+    agent_defaults = definition.get_defaults(metadata | dict(overrides), env_spec)
+    values = agent_defaults | _get_evaluation_defaults(overrides, env_spec) | metadata
     if "episodes" in overrides:
         values |= {"steps": None, "num_envs": 1}
     if "alpha" in overrides:
         values["alpha_end"] = None
     if "init" in overrides:
         values["epsilon_start"] = _FINE_TUNING_EPSILON
-    if "stop_at" in overrides:
-        values |= {
-            "evals": 20 if env_spec.uses_gymnasium else 100,
-            "eval_episodes": 100 if env_spec.mdp else 20,
-        }
     epsilon_start = overrides.get("epsilon_start", values.get("epsilon_start", Settings.epsilon_start))
     epsilon_end = 0.01 if "epsilon_decay" in overrides else values.get("epsilon_end", Settings.epsilon_end)
     values["epsilon_end"] = min(epsilon_end, epsilon_start)
@@ -207,13 +185,17 @@ def _add_defaults(overrides: Overrides, definition: AgentDefinition, env_spec: E
 
 def _get_evaluation_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     """Keep evaluation a small part of the work for any L. The Gymnasium backend has a step budget."""
-    if env_spec.uses_gymnasium:
-        return {}
-    episodes_per_learner = (2048 if env_spec.mdp else 512) / overrides.get("seeds", 1)
-    return {
-        "eval_episodes": int(max(1, min(100 if env_spec.mdp else 20, episodes_per_learner))),
-        "final_episodes": int(max(1 if env_spec.mdp else 10, min(100, 20 * episodes_per_learner))),
-    }
+    defaults = {}
+    if not env_spec.uses_gymnasium:
+        episodes_per_learner = (2048 if env_spec.mdp else 512) / overrides.get("seeds", 1)
+        defaults["eval_episodes"] = int(max(1, min(100 if env_spec.mdp else 20, episodes_per_learner)))
+        defaults["final_episodes"] = int(max(1 if env_spec.mdp else 10, min(100, 20 * episodes_per_learner)))
+    elif "init" in overrides:  # a short budget would allow single episodes, whose noise looks like forgetting
+        defaults = {"evals": 5, "eval_episodes": 5, "final_episodes": 20}
+    if "stop_at" in overrides:
+        defaults["evals"] = 20 if env_spec.uses_gymnasium else 100
+        defaults["eval_episodes"] = 100 if env_spec.mdp else 20
+    return defaults
 
 
 def validate_plan(plan: Plan) -> Plan:
@@ -222,24 +204,19 @@ def validate_plan(plan: Plan) -> Plan:
     lane_count, advice = settings.seeds * settings.num_envs, "lower --seeds or --num-envs"
     limit = limits.GYMNASIUM_ENVIRONMENTS if env_spec.uses_gymnasium else limits.ENVIRONMENTS
     require_at_most("the environments (--seeds × --num-envs)", lane_count, limit, advice)
-    require_at_most(
-        "the action values of one step", lane_count * env_spec.actions.size, limits.ACTION_VALUES, advice
-    )
+    value_count = lane_count * env_spec.actions.size
+    require_at_most("the action values of one step", value_count, limits.ACTION_VALUES, advice)
     if settings.workers:
         if not env_spec.uses_gymnasium:
             raise UsageError(f"--workers is for the Gymnasium backend; {env_spec.name} runs as tensors")
         require_at_most("the worker processes", lane_count, limits.WORKER_PROCESSES, advice)
     if settings.backend == "fused" and torch.device(settings.device).type != "cpu":
-        raise UsageError(
-            f"--backend fused runs on the CPU, not on --device {settings.device}; use --backend auto"
-        )
+        raise UsageError(f"--backend fused needs the CPU, not --device {settings.device}; use --backend auto")
     if settings.demonstrations and settings.max_states:
         raise UsageError("--demonstrations needs a table over all states or --agent mlp, not --max-states")
     if settings.keep_episodes:
-        episode_count = settings.seeds * (settings.episodes or settings.steps or 0)
-        require_at_most(
-            "the episodes to keep", episode_count, limits.KEPT_EPISODES, "lower the budget or --seeds"
-        )
+        count = settings.seeds * (settings.episodes or settings.steps or 0)
+        require_at_most("the episodes to keep", count, limits.KEPT_EPISODES, "lower the budget or --seeds")
     plan.definition.validate(settings, env_spec)
     return plan
 

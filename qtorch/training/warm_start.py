@@ -1,23 +1,25 @@
 """What a new run starts from: the values of another run (`--init`), or a log (`--demonstrations`)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qtorch.agents.definition import AgentFactory
-from qtorch.agents.registry import AGENTS, applies_to_agent
+from qtorch.agents.registry import applies_to_agent, get_agent_definition
 from qtorch.agents.tabular.model_based import demote_untried_actions
-from qtorch.config.schema import FIELDS, Overrides, Settings, apply_overrides, find_unmet_requirements
+from qtorch.agents.tabular.q_table import list_table_states
+from qtorch.config import schema
+from qtorch.config.schema import FIELDS, Overrides, Settings
 from qtorch.errors import UsageError
 from qtorch.inference.policy import Policy, create_q_function, tabulate_q_function
 from qtorch.logs.dataset import Dataset
 from qtorch.offline.environment import EXCLUDED_VALUE, EnvAdapter
-from qtorch.spaces import Observations
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.training.custom_code import find_code_settings, require_named_code
 from qtorch.training.schedules import expand_setting
@@ -33,104 +35,99 @@ def inherit_settings(source: Checkpoint, overrides: Overrides) -> dict[str, Any]
     if not overrides.keys() & {"env", "data"}:
         if "env" not in stored:
             raise UsageError(f"--init {source.directory} was trained on a log; add --env")
-        names |= {name for name in stored if FIELDS[name].requires == "env" or name == "max_episode_steps"}
-    names -= {
-        "final_episodes",
-        *find_unmet_requirements(overrides),
-        *find_code_settings(stored, ["training"]),
-    }
+        names |= stored.keys() & schema.ENVIRONMENT_SETTINGS
+    names -= {*schema.find_unmet_requirements(overrides), *find_code_settings(stored, ["training"])}
     inherited = {name: stored[name] for name in names}
     require_named_code(inherited, overrides, source.directory)
-    return apply_overrides(inherited, overrides)
+    return schema.apply_overrides(inherited, overrides)
 
 
-def _list_columns(space: Observations) -> list[str]:
+def _require_equal(source: Checkpoint, old: str, new: str, remedy: str) -> None:
+    if old != new:
+        raise UsageError(f"--init {source.directory} has {old:.300}, but this run has {new:.300}; {remedy}")
+
+
+def _describe_spaces(run: Checkpoint | EnvSpec | AgentFactory) -> str:
     """A continuous column's bounds do not matter to the values."""
-    space = space.source or space
-    columns = zip(space.levels, space.low, space.high, strict=True)
-    return [f"{low:g} to {high:g}" if levels else "continuous" for levels, low, high in columns]
+    space = run.observations.source or run.observations
+    bounds = zip(space.levels, space.low, space.high, strict=True)
+    columns = [f"{low:g} to {high:g}" if levels else "continuous" for levels, low, high in bounds]
+    labels = [x for x in getattr(space, "labels", ()) if x and x != list(range(len(x)))]
+    details = ", ".join(map(str, columns + labels))
+    return f"{run.actions.size} actions and {len(columns)} observed values ({details})"
 
 
-def require_same_spaces(source: Checkpoint, env_spec: EnvSpec) -> None:
-    sides = [(each.actions.size, _list_columns(each.observations)) for each in (source, env_spec)]
-    if sides[0] != sides[1]:
-        old, new = (
-            f"{count} actions and {len(x)} observed values ({', '.join(x):.120})" for count, x in sides
-        )
-        raise UsageError(f"--init {source.directory} has {old}, but {env_spec.name} has {new}")
+def require_same_spaces(source: Checkpoint, run: EnvSpec | AgentFactory) -> None:
+    _require_equal(source, _describe_spaces(source), _describe_spaces(run), "choose another source")
 
 
-def _describe_weights(values: Overrides, weights: StateDict) -> str:
-    names = [name for name, info in FIELDS.items() if info.inherited and name != "gamma" and values.get(name)]
-    shapes = ", ".join(f"{name} {list(x.shape[1:])}" for name, x in weights.items())
-    return f"{', '.join(f'{name}={values[name]}' for name in names)} (weights: {shapes:.200})"
+def _describe_weights(weights: StateDict) -> str:
+    return "the weights " + ", ".join(f"{name} {list(x.shape[1:])}" for name, x in sorted(weights.items()))
+
+
+def _read_weights(source: Checkpoint, count: int, device: str) -> tuple[StateDict, Tensor]:
+    """Return the weights of `count` learners, and their indices: the source's usable ones, in turn."""
+    usable = torch.tensor([x for x in range(source.overrides.get("seeds", 1)) if x not in source.failures])
+    learners = usable[torch.arange(count) % len(usable)]
+    return {name: x[learners].to(device) for name, x in source.read_weights().items()}, learners
+
+
+def _create_factory(source: Checkpoint, code: Mapping[str, Any]) -> AgentFactory:
+    definition = get_agent_definition(code.get("agent", source.overrides["agent"]))
+    settings = definition.create_settings(source.overrides)
+    return AgentFactory(definition, settings, source.observations, source.actions, code)
 
 
 def load_source(source: Checkpoint, agent: Any, env_spec: EnvSpec, settings: Settings) -> StateDict:
     """Give the source's learners to the agent's in turn, and return their wrappers' state."""
-    stored, destination, adapter = source.overrides, agent.weights(), None
-    usable = torch.tensor([each for each in range(stored.get("seeds", 1)) if each not in source.failures])
-    learners = usable[torch.arange(len(next(iter(destination.values())))) % len(usable)]
-    weights = {name: x[learners].to(settings.device) for name, x in source.read_weights().items()}
+    destination, adapter = agent.weights(), None
+    weights, learners = _read_weights(source, len(next(iter(destination.values()))), settings.device)
     if source.is_from_log:
         adapter = EnvAdapter(env_spec, source.observations, source.actions, vars(settings))
     has_seen_states = source.observations.source or env_spec.observations.source
-    if hasattr(agent, "load_values") and not has_seen_states and not find_code_settings(stored, ["policy"]):
-        agent.load_values(lambda observations: _compute_values(source, weights, adapter, observations))
+    if isinstance(agent, KernelAgent) and not (
+        has_seen_states or find_code_settings(source.overrides, ["policy"])
+    ):
+        factory, states = _create_factory(source, {}), list_table_states(env_spec.observations, settings)
+        if adapter is None:
+            q = tabulate_q_function(
+                create_q_function(factory, weights), states.to(settings.device), len(learners)
+            )
+        else:
+            policy = Policy(factory, {name: x[:1] for name, x in weights.items()}, source.read_masks())
+            q = adapter.create_q_function(policy, source.notes["fallback_action"])(states[None])[0]
+            q = demote_untried_actions(q, q > EXCLUDED_VALUE)[None]
+        destination["q"].unflatten(1, (-1, len(states))).copy_(q.unsqueeze(1))  # to each estimate
     else:
         require_same_spaces(source, env_spec)
-        if {name: x.shape for name, x in weights.items()} != {
-            name: x.shape for name, x in destination.items()
-        }:
-            raise UsageError(
-                f"--init {source.directory} has {_describe_weights(stored, weights)}, but this run has "
-                f"{_describe_weights(vars(settings), destination)}; remove the flags that differ"
-            )
+        network = {name: x for name, x in source.overrides.items() if FIELDS[name].inherited}
+        remedy = f"use its settings, {network}"
+        _require_equal(source, _describe_weights(weights), _describe_weights(destination), remedy)
         copy_state(destination, weights)
     if hasattr(agent, "start_fine_tuning"):
         agent.start_fine_tuning(adapter.action_indices if adapter else None)
     return {name: x if len(x) == 1 else x[learners] for name, x in source.read_wrapper_state(None).items()}
 
 
-def _list_labels(run: Checkpoint | AgentFactory) -> list[Any]:
-    """Return the labels of the actions, then those of each discrete column of a log."""
-    columns = filter(None, getattr(run.observations, "labels", ()))
-    return [*map(run.actions.decode, range(run.actions.size)), *columns]
-
-
-def start_log_from_source(source: Checkpoint, factory: AgentFactory, env_spec: EnvSpec) -> AgentFactory:
-    """Return `factory` with the weights of the source's first learner."""
-    if factory.observations.finite or "hidden" in factory.settings.unused:
-        raise UsageError(
-            "a log's finite or binned states are solved from its rows alone, so --init would have no effect; "
-            "append the new rows to the earlier log"
-        )
-    require_same_spaces(source, env_spec)
-    old, new = (
-        (source.overrides["agent"], _list_labels(source)),
-        (factory.settings.agent, _list_labels(factory)),
-    )
-    if old != new:
-        raise UsageError(f"--init {source.directory} has the agent and labels {old!s:.200}, not {new!s:.200}")
-    learner = min(set(range(source.overrides.get("seeds", 1))) - source.failures.keys())
-    weights = {name: x[learner : learner + 1] for name, x in source.read_weights().items()}
-    create_q_function(factory, weights)  # refuses the weights of another network
-    return replace(factory, initial_weights=weights)
-
-
-def _compute_values(
-    source: Checkpoint, weights: StateDict, adapter: EnvAdapter | None, observations: Tensor
-) -> Tensor:
-    """Return the source's Q, [L, B, A], for the new run's observations, [B] or [B, D]."""
-    definition = AGENTS[source.overrides["agent"]]
-    settings = definition.create_settings(source.overrides)
-    factory = AgentFactory(definition, settings, source.observations, source.actions)
-    if adapter is None:
-        learner_count = len(next(iter(weights.values())))
-        return tabulate_q_function(create_q_function(factory, weights), observations, learner_count)
-    policy = Policy(factory, {name: x[:1] for name, x in weights.items()}, source.read_masks())
-    q = adapter.create_q_function(policy, source.notes["fallback_action"])(observations[None])[0]
-    return demote_untried_actions(q, q > EXCLUDED_VALUE)[None]
+def start_log_from_source(source: Checkpoint, factory: AgentFactory, log: Dataset) -> AgentFactory:
+    """Return `factory` with the source's first learner. `log` has the spaces that `extend_spaces` gave it."""
+    weights, space = _read_weights(source, 1, "cpu")[0], factory.observations
+    is_finite = space.finite and source.observations.finite and not source.observations.source
+    if not is_finite:
+        require_same_spaces(source, factory)
+    if not is_finite and "hidden" not in factory.settings.unused:
+        create_q_function(factory, weights)  # refuses the weights of another network
+        return replace(factory, initial_weights=weights)
+    q_function = create_q_function(_create_factory(source, factory.code), weights)
+    states = list_table_states(source.observations if is_finite else space, factory.settings)
+    q = tabulate_q_function(q_function, states, 1)[0]
+    if is_finite:  # the log's own states and actions follow the source's
+        masks, padding = source.read_masks(), (0, log.actions.size - q.shape[1], 0, space.size - len(q))
+        masks = pad(torch.ones_like(q, dtype=torch.bool) if masks is None else masks, padding)
+        q = demote_untried_actions(pad(q, padding), masks | ~masks.any(1, keepdim=True))
+    rewards = torch.from_numpy(log.reward).float()
+    factor = estimate_reward_scale(torch.stack(rewards.aminmax())[:, None], read_reward_range(source))
+    return replace(factory, source_q=factor * q)
 
 
 def read_reward_range(source: Checkpoint) -> Tensor:
@@ -158,15 +155,10 @@ def _encode_states(dataset: Dataset, states: np.ndarray, env_spec: EnvSpec) -> T
         codes[:, index] if labels is None else np.array(labels, float)[codes[:, index].astype(int)]
         for index, labels in enumerate(logged.labels)
     ]
-    values = np.stack(columns, 1)
-    is_member = (space.low <= values) & (values <= space.high) & (values % 1 == 0)
-    if not (is_valid := np.where(space.levels, is_member, np.isfinite(values)).all(1)).all():
-        raise UsageError(
-            f"{dataset.name} has the state {values[is_valid.argmin()]}; {env_spec.name} does not"
-        )
-    if space.finite:
-        return torch.from_numpy(np.ravel_multi_index(tuple((values - space.low).astype(int).T), space.levels))
-    return torch.from_numpy(values).float()
+    encoded, is_valid = space.encode_batch(values := torch.from_numpy(np.stack(columns, 1)).double())
+    for row in values[~is_valid][:1].tolist():
+        raise UsageError(f"{dataset.name} has the state {row}; {env_spec.name} does not")
+    return encoded
 
 
 def convert_log(dataset: Dataset, env_spec: EnvSpec, overrides: Overrides) -> Transition:
@@ -174,14 +166,9 @@ def convert_log(dataset: Dataset, env_spec: EnvSpec, overrides: Overrides) -> Tr
     actions = EnvAdapter(env_spec, dataset.observations, dataset.actions, overrides).action_indices
     has_successor = not dataset.observations.finite or dataset.next_observation < dataset.observations.size
     if not len(rows := np.flatnonzero(dataset.terminated | (dataset.is_transition & has_successor))):
-        raise UsageError(
-            f"no row of {dataset.name} terminates or leads to a logged state; log whole episodes"
-        )
-    states, next_states, is_final = (
-        dataset.observation[rows],
-        dataset.next_observation[rows],
-        dataset.terminated[rows],
-    )
+        raise UsageError(f"no row of {dataset.name} terminates or has a successor; log whole episodes")
+    states, next_states = dataset.observation[rows], dataset.next_observation[rows]
+    is_final = dataset.terminated[rows]
     next_states[is_final] = states[is_final]
     observation, next_observation = (_encode_states(dataset, x, env_spec) for x in (states, next_states))
     reward, terminated = torch.from_numpy(dataset.reward[rows]).float(), torch.from_numpy(is_final)
@@ -189,9 +176,8 @@ def convert_log(dataset: Dataset, env_spec: EnvSpec, overrides: Overrides) -> Tr
     mask = torch.ones(len(rows), env_spec.actions.size, dtype=torch.bool)
     if dataset.next_allowed_actions is not None:
         mask[:, actions] = torch.from_numpy(dataset.next_allowed_actions[rows])
-    return Transition(
-        observation, actions[dataset.action[rows]], reward, next_observation, terminated, done, mask
-    )
+    action = actions[dataset.action[rows]]
+    return Transition(observation, action, reward, next_observation, terminated, done, mask)
 
 
 @torch.no_grad()
@@ -207,6 +193,5 @@ def replay_log(log: Transition, agent: Agent, setup: Setup, learner_configs: Seq
         rows = (offsets + (-1 - index if is_reversed else index)) % row_count
         step = Transition(*(x[rows].to(setup.device) for x in log if isinstance(x, Tensor)))
         done = step.done | is_reversed | (index == step_count - 1)
-        agent.learn(
-            step._replace(done=done, next_mask=step.next_mask if setup.masked else None), alpha, epsilon
-        )
+        mask = step.next_mask if setup.masked else None
+        agent.learn(step._replace(done=done, next_mask=mask), alpha, epsilon)

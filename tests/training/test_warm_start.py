@@ -4,6 +4,8 @@ import shutil
 import signal
 from pathlib import Path
 
+import gymnasium
+import pandas
 import pytest
 import torch
 from builders import ConstantAgent, Corridor, train
@@ -125,7 +127,7 @@ def test_a_custom_agent_is_named_again_and_gets_the_weights():
     ("settings", "message"),
     [
         ({"env": "Taxi-v4"}, r"4 actions and 1 observed values \(0 to 15\).*6 actions.*\(0 to 499\)"),
-        ({"agent": "mlp"}, r"agent=table .*q \[16, 4\].*agent=mlp.*hidden="),
+        ({"agent": "mlp"}, r"weights q \[16, 4\].*network \[.*'agent': 'table'"),
         ({"init": "missing"}, "missing does not exist"),
         ({"demonstrations": FORWARD}, "no action 'forward'"),
         ({"demonstrations": FORWARD | {"action": [0] * 4, "state": [10, 11, 12, 16]}}, r"the state \[16"),
@@ -135,6 +137,51 @@ def test_what_does_not_fit_is_refused(settings, message):
     with pytest.raises(qtorch.UsageError, match=message):
         qtorch.train(**{"init": qtorch.train(steps=10, out="source")} | settings)
     assert [path.name for path in Path().iterdir()] == ["source"]
+
+
+@pytest.mark.parametrize("agent", ["table", "model"])
+def test_a_short_run_keeps_the_policy_of_a_noisy_environment(agent):
+    source = qtorch.train(agent=agent, evals=1)
+    run = train(init=source, steps=4000, seeds=10, evals=1)
+    assert run.scores.median() == pytest.approx(0.74016, abs=1e-4) and run.scores.mean() > 0.7
+
+
+@pytest.mark.parametrize("agent", ["table", "model"])
+def test_a_short_run_finds_the_way_around_a_moved_wall(agent):
+    Path("old.txt").write_text("S . . .\n# # # .\n. . . .\n. . . G")
+    Path("new.txt").write_text("S . . .\n# . # #\n. . . .\n. . . G")
+    run = train(
+        init=qtorch.train(agent=agent, env="old.txt", steps=20_000), env="new.txt", steps=1000, seeds=4
+    )
+    assert run.result["initial_return"] < 0 and run.scores.tolist() == pytest.approx([9.5] * 4)
+
+
+@pytest.mark.parametrize("agent", ["model", "table", "mlp"])
+def test_new_rows_change_only_what_they_contradict(agent):
+    """The new log lacks the states 10 and 11 and the action `wait`, and its goal pays 2."""
+    old = [(10, "wait", 0, 10, 0), *zip(*FORWARD.values(), strict=True)]
+    new = [(12, "forward", 0, 13, 0), (13, "forward", 2, 14, 1), (20, "jump", 3, 14, 1)] * 5
+    old, new = (pandas.DataFrame(rows, columns=list(FORWARD)) for rows in (old, new))
+    settings = {"agent": agent} | ({} if agent == "model" else {"steps": 300})
+    policy = train(init=qtorch.train(data=old), data=new, **settings).policy()
+    assert [policy(state) for state in (10, 11, 12, 13, 20)] == ["forward"] * 4 + ["jump"]
+    values = [policy.q_values(state).max() for state in (10, 12, 13, 20)]
+    assert agent == "mlp" or values == pytest.approx([0.99**3, 0.99 * 2, 2, 3], rel=0.02)
+
+
+def test_a_few_rows_keep_the_policy_of_an_environments_run():
+    env, rows = gymnasium.make("FrozenLake-v1"), []
+    env.action_space.seed(0)
+    for episode in range(30):
+        state, terminated = env.reset(seed=episode)[0], False
+        while not terminated:
+            next_state, reward, terminated, *_ = env.step(action := env.action_space.sample())
+            rows.append((episode, state, action, reward, terminated))
+            state = next_state
+    log = pandas.DataFrame(rows, columns=["episode", "state", "action", "reward", "terminated"])
+    runs = [train(init=init, data=log, env="FrozenLake-v1") for init in (None, qtorch.train(agent="model"))]
+    assert runs[0].scores < 0.3 and runs[1].scores > 0.7
+    assert runs[0].result["logged_pairs"] == runs[1].result["logged_pairs"]
 
 
 def test_a_table_learns_a_demonstrated_episode_before_its_first_step():
@@ -162,5 +209,5 @@ def test_a_logs_network_keeps_its_values_when_the_environment_orders_the_actions
     assert observer.policies[0].q_values(states[0]).tolist() == pytest.approx(expected.tolist(), rel=1e-5)
     continued = train(init=source, data=log, steps=1, alpha=1e-9).policy().q_values(states[0])
     assert continued.tolist() == pytest.approx(source.policy().q_values(states[0]).tolist(), abs=1e-4)
-    with pytest.raises(qtorch.UsageError, match=r"'c'.*'d'"):
+    with pytest.raises(qtorch.UsageError, match=r"3 actions.*4 actions"):
         train(init=source, data=log | {"action": ["a", "b", "d"] * 10})

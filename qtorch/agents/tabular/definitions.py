@@ -20,6 +20,7 @@ from qtorch.types import EnvRequest, EnvSpec
 
 _MAX_DEFAULT_CPU_ENVS = 16
 _MAX_DEFAULT_EAGER_ENVS = 1024
+_MAX_FINE_TUNING_PLANNING_STEPS = 32
 _MAX_MEASURED_AXES = 32  # more cannot have two bins each
 
 
@@ -49,18 +50,19 @@ def _fit_env_count(steps: int, vector_step_count: int, overrides: Overrides, env
 
 def _get_table_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     budget_rule = (100, 300_000, 1_000_000) if env_spec.uses_gymnasium else (2000, 1_000_000, 50_000_000)
-    steps = estimate_steps(overrides, _scale_budget(env_spec, *budget_rule))
+    default_steps = _scale_budget(env_spec, *budget_rule)
+    steps = estimate_steps(overrides, default_steps)
     exploration = _choose_exploration(overrides)
     defaults = {
         "steps": steps,
         "num_envs": _fit_env_count(steps, 10_000, overrides, env_spec),
         "exploration": exploration,
     }
+    if "init" in overrides:  # a change must reach every state that leads to it, within a short budget too
+        defaults["planning_steps"] = min(default_steps // steps, _MAX_FINE_TUNING_PLANNING_STEPS)
     if exploration == "count":
         defaults |= {"alpha": 0.1, "alpha_end": float(f"{min(0.0003, 300 / steps):.2g}")}
         defaults |= {} if "alpha" in overrides else {"alpha_visits": 200.0, "centering": not env_spec.is_game}
-        # A change must lower the values of every state that leads to it, which single updates do slowly.
-        defaults |= {"planning_steps": 4} if "init" in overrides else {}
         return defaults | {"epsilon_end": 0.2, "epsilon_fraction": 0.8}
     # A shorter run needs a larger final step size.
     alpha_end = float(f"{min(max(1000 / steps, 0.0002), 0.05):.2g}")

@@ -1,13 +1,13 @@
 """The Agent protocol on top of the kernels of `table` and `model`."""
 
 import sys
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from qtorch.agents.tabular.exploration import create_behavior_policy
-from qtorch.agents.tabular.q_table import TabularQFunction, compute_bin_centers
+from qtorch.agents.tabular.q_table import TabularQFunction
+from qtorch.agents.tabular.source_values import create_source_values
 from qtorch.kernels.primitives import Batch
 from qtorch.types import AgentKernel, Rates, Setup, StateDict, StepBuffers, Transition
 
@@ -24,6 +24,8 @@ class TabularAgent:
         shape = (setup.learners, setup.settings.num_envs)
         self._setup, self.q_function = setup, q_function
         self.policy = create_behavior_policy(setup, behavior_q_function)
+        state_count = q_function.table.state_count
+        self.source = create_source_values(setup, state_count) if setup.settings.init else None
         self._batch = Batch(0, shape[0], shape[1], 0, setup.device)
         self._lanes = torch.arange(shape[0] * shape[1], device=setup.device).view(shape)
 
@@ -55,17 +57,20 @@ class TabularAgent:
         table = self.q_function.table
         return {"q": table.values.view(len(self._lanes), -1, table.action_count)}
 
-    def load_values(self, compute_values: Callable[[Tensor], Tensor]) -> None:
-        """Fill the table from a function that maps observations, [S] or [S, D], to Q, [L, S, A]."""
-        space, q = self._setup.observations, self.weights()["q"]
-        states = torch.arange(self.q_function.indexer.state_count)
-        if not space.finite:
-            states = compute_bin_centers(space, self._setup.settings, states).float()
-        q.unflatten(1, (-1, len(states))).copy_(compute_values(states.to(q.device)).unsqueeze(1))
+    def start_fine_tuning(self, action_indices: Tensor | None = None) -> None:
+        """Call this after loading another run's values."""
+        assert self.source is not None
+        estimates = self.weights()["q"].unflatten(1, (-1, self.source.table.state_count))
+        self.source.load(estimates.mean(1).flatten(0, 1))
 
     def scale_values(self, factor: Tensor) -> None:
         """factor: [L, 1]."""
-        self.weights()["q"].mul_(factor.unsqueeze(-1))
+        for table in self._list_value_tables():
+            table.view(len(factor), -1).mul_(factor)
+
+    def _list_value_tables(self) -> set[Tensor]:
+        assert self.source is not None
+        return {self.q_function.table.values, self.policy.q_function.table.values, self.source.table.values}
 
     def get_step_limit(self) -> int:
         return sys.maxsize

@@ -14,6 +14,7 @@ from torch import Tensor
 from qtorch.agents.tabular.exploration import NOVELTY_DISCOUNT, BehaviorPolicy, compute_novelty_bonus
 from qtorch.agents.tabular.kernel_agent import TabularAgent
 from qtorch.agents.tabular.q_table import QTable, TabularQFunction, create_indexer, create_table
+from qtorch.agents.tabular.source_values import SourceValues
 from qtorch.config import limits
 from qtorch.errors import require_at_most, require_indices
 from qtorch.kernels.backends.interface import Backend
@@ -178,12 +179,15 @@ class CollectionKernel(NamedTuple):
     capacity: int
     masks: Tensor | None  # [L·S + 1, A]: each state's latest mask; the last row absorbs terminal steps
     row_count: int
+    source: SourceValues | None
 
     def act(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         self.policy.act(batch, buffers, rates)
 
     def learn(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         table = self.table
+        if self.source is not None:
+            self.source.record(batch, self.policy, buffers, rates)
         for lane in iterate_lanes(batch):
             sample = self.policy.read_sample(batch, lane, buffers, rates)
             outcome = where(sample.terminated, table.state_count, sample.next_state)
@@ -233,14 +237,15 @@ class ModelAgent(TabularAgent):
             capacity=settings.plan_every,
             masks=self._masks if setup.masked else None,
             row_count=len(table.values),
+            source=self.source,
         )
 
-    def start_fine_tuning(self, action_indices: Tensor | None) -> None:
-        self.policy.q_function.table.values.copy_(self.q_function.table.values)
-
-    def scale_values(self, factor: Tensor) -> None:
-        super().scale_values(factor)
-        self.policy.q_function.table.values.view(len(factor), -1).mul_(factor)
+    def start_fine_tuning(self, action_indices: Tensor | None = None) -> None:
+        """The behavior is optimistic in the states that the source never reached, whose actions all tie."""
+        super().start_fine_tuning()
+        q = self.weights()["q"]
+        is_unknown = q.amin(-1, keepdim=True) == q.amax(-1, keepdim=True)
+        self.policy.q_function.table.values.copy_(q.amax((1, 2), True).where(is_unknown, q).flatten(0, 1))
 
     def get_step_limit(self) -> int:
         return self._kernel.capacity - self._buffered_step_count
@@ -273,6 +278,13 @@ class ModelAgent(TabularAgent):
         rows = (dynamics.pairs[0] // table.action_count).unique_consecutive()
         tried = torch.ones_like(self._masks).index_fill_(0, rows, False)  # a state with no data keeps its row
         tried.view(-1)[dynamics.pairs[0]] = True
+        if (source := self.source) is not None:  # its greedy action counts as tried
+            q = source.table.values[rows].where(self._masks[rows], -torch.inf)
+            tried[rows] |= (q == q.amax(1, keepdim=True)) & (
+                q > source.table.values[rows].amin(1, keepdim=True)
+            )
+            mean_errors = source.sums.view(-1)[dynamics.pairs] / dynamics.visit_counts
+            rewards = rewards - source.get_weight(learner, dynamics.pairs) * mean_errors.float()
 
         def iterate_on_tried_actions(values: Tensor, rewards: Tensor, tried: Tensor) -> None:
             iterate(values, tried, rewards, discounts)
@@ -308,6 +320,7 @@ class ModelAgent(TabularAgent):
     def _get_fixed_size_state(self) -> StateDict:
         kernel = self._kernel
         return self.policy.state_dict() | {
+            **({} if self.source is None else prefix_keys(source=self.source.state_dict())),
             "behavior_q": self.policy.q_function.table.values,
             "masks": self._masks,
             "buffered_keys": kernel.keys,

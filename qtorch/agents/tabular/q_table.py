@@ -173,6 +173,12 @@ def compute_bin_centers(space: Observations, settings: Settings, states: Tensor)
     return torch.from_numpy(low + (digits + 0.5) * (high - low) / counts)
 
 
+def list_table_states(space: Observations, settings: Settings) -> Tensor:
+    """Return an encoded observation for each row of the table, [S] or [S, D]."""
+    states = torch.arange(count_states(space, settings))
+    return states if space.finite else compute_bin_centers(space, settings, states).float()
+
+
 def format_states(space: Observations, settings: Settings, states: Tensor) -> list[str]:
     """Return each of `states`, [B], as the environment's observation; a bin is written as its center."""
     centers = compute_bin_centers(space, settings, states)

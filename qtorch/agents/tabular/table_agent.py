@@ -21,6 +21,7 @@ from qtorch.agents.tabular.q_table import (
     require_learner_pairs,
 )
 from qtorch.agents.tabular.rules import get_rule
+from qtorch.agents.tabular.source_values import SourceValues
 from qtorch.agents.tabular.step_sizes import StepSizes, create_step_sizes
 from qtorch.agents.tabular.traces import EligibilityTraces, create_traces
 from qtorch.errors import require_indices
@@ -55,6 +56,7 @@ class TemporalDifferenceKernel(NamedTuple):
     transition_log: TransitionLog | None
     planning_updates: PendingUpdates  # the same as `updates`, except that `errors` are not logged
     planning_steps: int
+    source: SourceValues | None
 
     def compute_update(
         self, updates: PendingUpdates, lane: Value, sample: Sample, rates: Rates, counter: Value
@@ -77,6 +79,10 @@ class TemporalDifferenceKernel(NamedTuple):
         next_value = self.compute_next_value(next_state)  # V(s′)
         gamma = load(self.gamma, sample.learner) * sample.discount_sign
         target = td_target(sample.reward, next_value, sample.terminated, gamma)
+        if self.source is not None:
+            target = target - self.source.get_weight(sample.learner, sample.pair) * self.source.compute_error(
+                sample
+            )
         error = target - gather(table.values, cell)  # r + γ·V(s′) − Q(s,a)
         updates.set_update(lane, cell, error, self.step_sizes.get_step_size(sample.pair, sample.alpha))
 
@@ -89,6 +95,8 @@ class TemporalDifferenceKernel(NamedTuple):
 
     def learn(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         self.step_sizes.count_visits(batch, self.policy, buffers, rates)
+        if self.source is not None:
+            self.source.record(batch, self.policy, buffers, rates)
         for lane in iterate_lanes(batch):  # every lane reads the table ...
             counter, done = advance_counter(self.policy.counters, lane), load(buffers.done, lane)
             sample = self.policy.read_sample(batch, lane, buffers, rates)
@@ -167,6 +175,7 @@ class TableAgent(TabularAgent):
             transition_log=create_transition_log(setup, state_count) if plans else None,
             planning_updates=updates._replace(errors=updates.errors.clone()) if plans else updates,
             planning_steps=settings.planning_steps,
+            source=self.source,
         )
 
     def get_step_limit(self) -> int:
@@ -181,6 +190,7 @@ class TableAgent(TabularAgent):
         next_actions = {} if kernel.next_actions is None else {"next_actions": kernel.next_actions}
         parts = prefix_keys(
             traces={} if kernel.traces is None else kernel.traces.state_dict(),
+            source={} if self.source is None else self.source.state_dict(),
             centering={} if self._centering is None else self._centering.state_dict(),
         )
         return self.policy.state_dict() | kernel.step_sizes.state_dict() | next_actions | parts
