@@ -78,7 +78,8 @@ def _get_model_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, An
         "steps": steps,
         "num_envs": env_count,
         "exploration": _choose_exploration(overrides),
-        "epsilon_end": 0.2,
+        # An opponent can choose any move, so in a game no pair is safe to leave untried.
+        "epsilon_end": 1.0 if env_spec.is_game and _choose_exploration(overrides) == "count" else 0.2,
         "epsilon_fraction": 0.6,
         "plan_every": max(1, min(vector_step_count // 20, max(20, vector_step_count // 500))),
         "sweeps": 20,
