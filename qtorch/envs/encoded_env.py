@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -15,7 +16,7 @@ from qtorch.errors import UsageError
 from qtorch.spaces import Actions, Observations
 from qtorch.worker_process import WorkerContext, WorkerExitError, WorkerProcess
 
-_NUMBER_TYPES = (float, int, np.float64)
+_INDEX_TYPES, _NUMBER_TYPES = (int, np.int64), (float, int, np.float64)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,9 @@ class EncodedEnv:
         space, actions = constructor.observations, constructor.actions
         self.env, self._error, self._masked = env, "", constructor.masked
         self._encode = space.encode if space.source is None else space.source.encode_key
-        self._flatten_mask = actions.flatten_mask
+        self._flatten_mask, self.close = actions.flatten_mask, env.close
+        self.get_statistics = partial(get_statistics, env)
+        self.load_statistics = partial(load_statistics, env)
         self._decode: Callable[[Any], Any] = actions.decode
         # For Discrete spaces, lookups replace the calls, which would cost as much as a small step does.
         if not actions.shape:
@@ -68,7 +71,7 @@ class EncodedEnv:
         """Return the next observation and mask, reward, sign, terminated, done, observation, mask, error."""
         reward: Any
         observation, reward, terminated, truncated, info = self.env.step(self._decode(action))
-        if type(observation) is not int or not 0 <= observation < self._index_count:
+        if type(observation) not in _INDEX_TYPES or not 0 <= observation < self._index_count:
             observation = self._read_observation(observation)
         mask = self._read_mask(info, terminated) if "action_mask" in info else True
         if type(reward) not in _NUMBER_TYPES or not -3e38 < reward < 3e38:
@@ -107,15 +110,6 @@ class EncodedEnv:
             return mask
         self._error = self._error or "the action mask allows no action, but the episode has not terminated"
         return True
-
-    def get_statistics(self) -> Statistics:
-        return get_statistics(self.env)
-
-    def load_statistics(self, statistics: Mapping[str, Any], frozen: bool) -> None:
-        load_statistics(self.env, statistics, frozen)
-
-    def close(self) -> None:
-        self.env.close()
 
 
 def seed_global_generators(seed: int) -> None:

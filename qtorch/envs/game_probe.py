@@ -1,27 +1,28 @@
 """Random play before training, which shows whether a game has chance, and whether the player matters."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from qtorch.envs.encoded_env import EncodedEnv
+from qtorch.envs.encoded_env import EncodedEnv, EnvConstructor
+from qtorch.envs.games import Game
+from qtorch.envs.gymnasium_env import get_constructor, isolate_global_generators, wrap_instances
+from qtorch.errors import UsageError
+from qtorch.spaces import Observations
+from qtorch.types import EnvSpec
+
+type Samples = dict[Any, list[tuple[int, Any]]]  # the (player, outcome) pairs of each situation
 
 _MIN_STEPS, _MAX_STEPS = 2000, 10_000  # more than the minimum only if the players share an observation
 _PERMUTATION_COUNT = 1000
 
 
-class GameProperties(NamedTuple):
-    has_two_players: bool
-    has_chance: bool
-    needs_player: bool  # an observation does not determine the position without info["player"]
-
-
-def _depends_on_player(samples: dict[Any, list[tuple[int, Any]]]) -> bool:
-    """A permutation test on the (player, outcome) samples of each situation.
-
-    If outcomes depend on the player, fewer are shared by both players than after shuffling the players.
-    """
+def _depends_on_player(samples: Samples) -> bool:
+    """A permutation test: do the players share fewer outcomes than they do after every shuffle?"""
     groups = [list(zip(*each, strict=True)) for each in samples.values()]
     groups = [group for group in groups if all(len(set(column)) > 1 for column in group)]
     if not groups:
@@ -40,12 +41,11 @@ def _depends_on_player(samples: dict[Any, list[tuple[int, Any]]]) -> bool:
     return all(observed_count < count_pairs(generator.random(len(keys))) for _ in range(_PERMUTATION_COUNT))
 
 
-def probe_game(env: EncodedEnv, action_count: int) -> GameProperties:
-    """`env` encodes a Game. An invalid step ends the probe, and training reports it."""
-    game: Any = env.env
-    generator, first_players, starts = np.random.default_rng(0), dict[bytes, int](), set()
+def _play_randomly(env: EncodedEnv, game: Game, action_count: int) -> tuple[list[Samples], set[float], int]:
+    """Return the masks, rewards and successors, the discount's signs, and the number of distinct starts."""
+    generator, first_players, starts, signs = np.random.default_rng(0), dict[bytes, int](), set(), set()
     masks, rewards, successors = (defaultdict[Any, list](list) for _ in range(3))
-    (observation, mask), has_two_players, is_shared, done = env.reset(0), False, False, True
+    (observation, mask), is_shared, done = env.reset(0), False, True
     for index in range(_MAX_STEPS):
         key, player = np.asarray(observation).tobytes(), game.player
         starts |= {(key, player)} if done else set()
@@ -53,14 +53,29 @@ def probe_game(env: EncodedEnv, action_count: int) -> GameProperties:
         allowed = np.flatnonzero(mask & np.ones(action_count, bool))
         action = int(allowed[generator.integers(len(allowed))])
         successor, _, reward, sign, terminated, done, observation, mask, error = env.step(action)
-        has_two_players |= sign < 0
-        if error or (index == _MIN_STEPS and not is_shared):
-            break
+        if error:
+            raise UsageError(error)
+        signs.add(sign)
         masks[key].append((player, allowed.tobytes()))
         rewards[key, action].append((player, reward))
         successors[key, action].append((player, terminated or (np.asarray(successor).tobytes(), sign)))
-    distinct_samples = (set(each) for samples in (rewards, successors) for each in samples.values())
-    has_chance = len(starts) > 1 or any(len(each) > len(dict(each)) for each in distinct_samples)
-    return GameProperties(
-        has_two_players, has_chance, any(map(_depends_on_player, (masks, rewards, successors)))
-    )
+        if index == _MIN_STEPS and not is_shared:
+            break
+    return [masks, rewards, successors], signs, len(starts)
+
+
+@isolate_global_generators(0)
+def inspect_game(env_spec: EnvSpec) -> EnvSpec:
+    """Wrap each instance in a Game, which appends the player if an observation alone is not a position."""
+    with closing(game := Game(get_constructor(env_spec).factory(env_spec.time_limit))):
+        masked, space = "action_mask" in game.reset(seed=0)[1], Observations.of(game.observation_space)
+        env = EncodedEnv(EnvConstructor(lambda _: game, space, env_spec.actions, masked), None)
+        samples, signs, start_count = _play_randomly(env, game, env_spec.actions.size)
+    if -1 not in signs:  # the player never changes, so any opponent is a part of the environment
+        return replace(env_spec, is_game=False)
+    wrapper = partial(Game, appends_player=any(map(_depends_on_player, samples)))
+    outcomes = (set(pairs) for each in samples for pairs in each.values())
+    has_chance = start_count > 1 or any(len(pairs) > len(dict(pairs)) for pairs in outcomes)
+    space = Observations.of(wrapper(game.env).observation_space)
+    env_spec = wrap_instances(env_spec, wrapper, observations=space, masked=masked, is_game=True)
+    return replace(env_spec, has_chance=has_chance, render_modes=())

@@ -64,9 +64,8 @@ class PettingZooEnv(gymnasium.Env):
 def create_env(creator: Callable, /, **arguments: Any) -> Any:
     """Call `creator`, and adapt its result if it is a PettingZoo environment."""
     env = creator(**arguments)
-    return (
-        PettingZooEnv(env) if hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env) else env
-    )
+    is_pettingzoo = hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env)
+    return PettingZooEnv(env) if is_pettingzoo else env
 
 
 def has_player(info: Mapping[str, Any]) -> bool:
@@ -110,7 +109,9 @@ class Game(gymnasium.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         if np.shape(reward) == (2,):
             if abs(sum(reward)) > 1e-6 * abs(reward[0]):
-                raise UsageError(f"the rewards {reward[0]:g} and {reward[1]:g} do not sum to 0; {_SUPPORTED}")
+                raise UsageError(
+                    f"the rewards {reward[0]:g} and {reward[1]:g} do not sum to zero; {_SUPPORTED}"
+                )
             reward = reward[self.player]
         observation, info = self._observe(observation, info, terminated)
         return observation, reward, terminated, truncated, info

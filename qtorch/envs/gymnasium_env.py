@@ -132,14 +132,8 @@ class GymnasiumVectorEnv(HostEnv):
         fields: list[Any] = [x.to(request.device) if isinstance(x, Tensor) else x for x in host]
         self.buffers, self._host_action = StepBuffers(*fields), host.action
         self._device_copies = [(copy, x) for copy, x in zip(fields, host, strict=True) if copy is not x]
-        outputs = (
-            host.previous_observation,
-            host.next_observation,
-            host.reward,
-            host.terminated,
-            host.done,
-            sign,
-        )
+        outputs: tuple = (host.previous_observation, host.next_observation, host.reward, sign)
+        outputs += (host.terminated, host.done)
         self._action, self._observation = _create_view(host.action), _create_view(host.observation)
         self._outputs = (self._observation, *map(_create_view, outputs))
         self._masks = None if host.masks is None else host.masks.numpy().reshape(2, len(self._action), -1)
@@ -150,6 +144,7 @@ class GymnasiumVectorEnv(HostEnv):
         self._envs: list[Any] = []
         self._workers: list[WorkerEnv] = self._envs if request.workers else []
         with self._resources as resources:  # they are released at once if a constructor raises
+            resources.callback(self._envs.clear)  # a finished Run must not keep the instances
             payload = serialize(constructor, "remove --workers") if request.workers else b""
             for seed in self._derive_seeds(request.seed, 1):
                 if request.workers:
@@ -161,12 +156,6 @@ class GymnasiumVectorEnv(HostEnv):
             for worker in self._workers:
                 worker.wait_until_started()
                 resources.callback(worker.request_exit)  # so that they all exit at the same time
-            self._step_functions = [
-                env.step if self._seen_states is None else _index_states(env.step, self._seen_states)
-                for env in self._envs
-            ]
-            for references in (self._envs, self._step_functions):  # a finished Run must not keep instances
-                resources.callback(references.clear)
             self.reset(request.seed)
             self._resources = resources.pop_all()
 
@@ -194,25 +183,25 @@ class GymnasiumVectorEnv(HostEnv):
     def step_on_host(self, enabled: Any = None) -> None:
         if self._device_copies:
             self._host_action.copy_(self.buffers.action)
-        observation, previous_observation, next_observation, reward, terminated, done, sign = self._outputs
+        observation, previous_observation, next_observation, reward, sign, terminated, done = self._outputs
         previous_observation[:] = observation
-        action = self._action
-        if self._workers:
-            for lane, worker in enumerate(self._workers):
-                if enabled is None or enabled[lane]:
-                    worker.send(call_env, "step", action[lane])
+        action, seen_states = self._action, self._seen_states
+        for lane, worker in enumerate(self._workers):
+            if enabled is None or enabled[lane]:
+                worker.send(call_env, "step", action[lane])
         with _GLOBAL_RANDOM_LOCK:  # `use` would cost as much as a small step
             if GlobalRandomStream.installed is not self._random_stream:
                 self._random_stream.install()
-            lane = -1
-            for step in self._step_functions:
-                lane += 1
+            for lane, env in enumerate(self._envs):
                 if enabled is not None and not enabled[lane]:
                     continue
                 (
-                    next_observation[lane], next_mask, reward[lane], sign[lane], terminated[lane], done[lane],
-                    observation[lane], mask, error,
-                ) = step(action[lane])  # fmt: skip
+                    successor, next_mask, reward[lane], sign[lane], terminated[lane], done[lane],
+                    current, mask, error,
+                ) = env.step(action[lane])  # fmt: skip
+                if seen_states is not None:
+                    successor, current = seen_states.get_index(successor), seen_states.get_index(current)
+                next_observation[lane], observation[lane] = successor, current
                 if self._masks is not None:
                     self._set_masks(lane, mask, next_mask)
                 if error:
@@ -256,27 +245,18 @@ def _create_view(buffer: Tensor) -> Any:
     return array.data if array.ndim == 1 else array  # a memoryview assigns scalars faster
 
 
-def _index_states(step: Callable[[int], tuple], seen_states: SeenStates) -> Callable[[int], tuple]:
-    """Replace the observation keys in the results of `step` by state indices."""
-    get_index = seen_states.get_index
-
-    def step_with_indices(action: int) -> tuple:
-        next_key, *outcome, key, mask, error = step(action)
-        return get_index(next_key), *outcome, get_index(key), mask, error
-
-    return step_with_indices
-
-
 def get_constructor(env_spec: EnvSpec) -> EnvConstructor:
     """`env_spec` runs on this backend."""
     return cast(partial, env_spec.build).args[0]
 
 
-def wrap_instances(env_spec: EnvSpec, wrapper: Callable[[Any], Any], **changes: Any) -> EnvSpec:
-    """Put `wrapper` around each instance and its time limit. `changes` apply to the constructor too."""
+def wrap_instances(env_spec: EnvSpec, wrapper: Callable[[Any], Any] | None, **changes: Any) -> EnvSpec:
+    """Put `wrapper` around each instance and its time limit, and change other fields of the constructor."""
     constructor = get_constructor(env_spec)
-    wrapped = replace(constructor, factory=partial(apply_wrapper, wrapper, constructor.factory), **changes)
-    return replace(env_spec, build=partial(GymnasiumVectorEnv, wrapped), **changes)
+    factory = partial(apply_wrapper, wrapper, constructor.factory) if wrapper else constructor.factory
+    constructor = replace(constructor, factory=factory, **changes)
+    build = partial(GymnasiumVectorEnv, constructor)
+    return replace(env_spec, build=build, observations=constructor.observations, is_game=constructor.is_game)
 
 
 def add_opponent(env_spec: EnvSpec, side: int, strategy: Strategy | None = None) -> EnvSpec:
@@ -291,8 +271,7 @@ def index_seen_states(env_spec: EnvSpec, max_states: int | None) -> EnvSpec:
     if not env_spec.uses_gymnasium:
         raise UsageError(f"--max-states is for the Gymnasium backend; {env_spec.name} runs as tensors")
     observations = (env_spec.observations.source or env_spec.observations).index_seen_states(max_states)
-    constructor = replace(get_constructor(env_spec), observations=observations)
-    return replace(env_spec, observations=observations, build=partial(GymnasiumVectorEnv, constructor))
+    return wrap_instances(env_spec, None, observations=observations)
 
 
 def record_observations(env_spec: EnvSpec, record: Callable[[Any], Any]) -> EnvSpec:

@@ -3,13 +3,12 @@
 import gc
 import re
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -23,16 +22,11 @@ from qtorch.config.parsing import read_text, require_known
 from qtorch.config.schema import Settings
 from qtorch.envs.batched_env import BatchedEnv
 from qtorch.envs.dynamics import create_finite_spec
-from qtorch.envs.encoded_env import EncodedEnv, EnvConstructor
+from qtorch.envs.encoded_env import EnvConstructor
 from qtorch.envs.fingerprint import compute_fingerprint
-from qtorch.envs.game_probe import probe_game
-from qtorch.envs.games import Game, create_env, has_player
-from qtorch.envs.gymnasium_env import (
-    GymnasiumVectorEnv,
-    get_constructor,
-    isolate_global_generators,
-    wrap_instances,
-)
+from qtorch.envs.game_probe import inspect_game
+from qtorch.envs.games import create_env, has_player
+from qtorch.envs.gymnasium_env import GymnasiumVectorEnv, isolate_global_generators
 from qtorch.envs.recognition import create_tensor_spec, get_family
 from qtorch.envs.user_code import BUILT_IN_PACKAGES, get_signature, import_module, import_object
 from qtorch.envs.wrappers import create_wrapped_env, get_time_limit, parse_wrappers
@@ -49,23 +43,17 @@ _LOG_HEADER = re.compile(rb"\A(PAR1|\x1f\x8b|.*[a-z]{3}.*[,;\t].*[a-z]{3})|(?i:a
 _ROLLOUT_STEPS = 16
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """The `env` setting, resolved."""
 
     name: str
     factory: Callable[..., Any]  # it needs no arguments; if `is_batched`, it also takes `num_envs`
     content: Any  # what identifies it, besides `arguments`
     arguments: dict[str, Any]
+    is_batched: bool = False
     is_built_in: bool = False  # an exception in its constructor is then a bad argument, not a bug to trace
     threshold: float | None = None
-    map: str | None = None
-    is_batched: bool = False
     time_limit: int | None = None  # of a batched environment, as registered
-
-    @property
-    def space_names(self) -> list[str]:
-        return [f"{'single_' * self.is_batched}{kind}_space" for kind in ("observation", "action")]
 
 
 def refers_to_code(env: str) -> bool:
@@ -81,8 +69,8 @@ def is_map_file(env: str) -> bool:
 
 def _resolve_source(overrides: Mapping[str, Any]) -> Source:
     env, arguments = overrides.get("env", Settings.env), dict(overrides.get("env_args") or {})
-    if isinstance(env, gymnasium.Env):
-        return Source(f"<{type(env.unwrapped).__name__}>", lambda: env, type(env.unwrapped), arguments)
+    if isinstance(env, gymnasium.Env):  # it is refused later, unless it has a tensor form
+        return _resolve_creator(f"<{type(env.unwrapped).__name__}>", lambda: env, arguments)
     if callable(env):
         return _resolve_creator(f"<{getattr(env, '__name__', 'factory').strip('<>')}>", env, arguments)
     if not isinstance(env, str) or env.startswith("<"):
@@ -90,14 +78,14 @@ def _resolve_source(overrides: Mapping[str, Any]) -> Source:
     if overrides.get("map") or is_map_file(env):
         text = overrides.get("map") or _read_map_file(env)
         source = _resolve_id(_GRID_ID, arguments | {"map": text, "name": env}, overrides)
-        return replace(source, name=Path(env).name, content=text, arguments=arguments, map=text)
+        return source._replace(name=Path(env).name, content=text, arguments=arguments)
     module_name, _, name = env.rpartition(":")
     is_file = module_name.endswith(".py")
     module = import_module(module_name, "--env") if module_name and not is_file else None
     if is_file or (callable(getattr(module, name, None)) and name not in gymnasium.registry):
         return _resolve_creator(env, import_object(env), arguments)
     source = _resolve_id(name, arguments, overrides)
-    return replace(source, name=env) if module or env == "grid" else source
+    return source._replace(name=env) if module or env == "grid" else source
 
 
 def _read_map_file(env: str) -> str:
@@ -111,10 +99,9 @@ def _read_map_file(env: str) -> str:
 
 
 def _resolve_creator(name: str, creator: Callable, arguments: dict[str, Any]) -> Source:
-    batch_size = {"num_envs": 1} if "num_envs" in _get_parameters(creator).keys() - arguments.keys() else {}
-    _check_arguments(creator, arguments | batch_size)
-    factory = partial(create_env, creator, **arguments, **batch_size)
-    return Source(name, factory, creator, arguments, is_batched=bool(batch_size))
+    is_batched = "num_envs" in _check_arguments(creator, arguments).keys() - arguments.keys()
+    factory = partial(create_env, creator, **arguments, **{"num_envs": 1} if is_batched else {})
+    return Source(name, factory, creator, arguments, is_batched)
 
 
 def _resolve_id(name: str, arguments: dict[str, Any], overrides: Mapping[str, Any]) -> Source:
@@ -126,21 +113,21 @@ def _resolve_id(name: str, arguments: dict[str, Any], overrides: Mapping[str, An
     needs_instances = is_built_in or any(map(overrides.get, INSTANCE_SETTINGS))
     is_batched = bool(registration.vector_entry_point) and not (needs_instances and registration.entry_point)
     entry_point: Any = registration.vector_entry_point if is_batched else registration.entry_point
-    try:
+    with _report_missing_package(registration.id):
         entry_point = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        raise UsageError(f"{registration.id} needs a package that is not installed: {error}") from None
     creator = partial(entry_point, **registration.kwargs)
     if is_batched:
         time_limit = registration.max_episode_steps
         creator = partial(creator, max_episode_steps=time_limit) if time_limit else creator
-        return replace(_resolve_creator(registration.id, creator, arguments), time_limit=time_limit)
+        return _resolve_creator(registration.id, creator, arguments)._replace(time_limit=time_limit)
     defaults = _check_arguments(creator, arguments) | {"render_mode": arguments.get("render_mode")}
     has_defaults = all(key in defaults and repr(defaults[key]) == repr(arguments[key]) for key in arguments)
     threshold = registration.reward_threshold if has_defaults else None
     registration = replace(registration, entry_point=entry_point)
     factory = partial(gymnasium.make, registration, disable_env_checker=True, **arguments)
-    return Source(registration.id, factory, (registration.id, creator), arguments, is_built_in, threshold)
+    return Source(
+        registration.id, factory, (registration.id, creator), arguments, False, is_built_in, threshold
+    )
 
 
 def _find_registration(name: str) -> Registration:
@@ -163,28 +150,31 @@ def _find_registration(name: str) -> Registration:
     raise UsageError(f"unknown environment {name!r}; {hint}")
 
 
-def _get_parameters(creator: Callable) -> Mapping[str, Parameter]:
+@contextmanager
+def _report_missing_package(name: str) -> Iterator[None]:
     try:
-        return get_signature(creator).parameters
-    except (TypeError, ValueError):  # a creator with no signature validates its own arguments
-        return {"arguments": Parameter("arguments", Parameter.VAR_KEYWORD)}
+        yield
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        raise UsageError(f"{name} needs a package that is not installed: {error}") from None
 
 
 def _check_arguments(creator: Callable, arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the default of each parameter."""
-    parameters = _get_parameters(creator)
-    defaults = {name: parameter.default for name, parameter in parameters.items()}
-    accepts_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    try:
+        parameters = (signature := get_signature(creator)).parameters.values()
+    except (TypeError, ValueError):  # a creator with no signature validates its own arguments
+        return {}
+    defaults = {parameter.name: parameter.default for parameter in parameters}
     for name, value in arguments.items():
         if name == "max_episode_steps" and name not in defaults:
             raise UsageError("the time limit is not an --env-arg; use --max-episode-steps")
-        if not accepts_any:
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
             require_known(name, defaults, "--env-arg")
         if isinstance(defaults.get(name), int | float) and isinstance(value, str):
             expected = "true or false" if isinstance(defaults[name], bool) else "a number"
             raise UsageError(f"--env-arg {name} must be {expected}, not {value!r}")
     try:
-        Signature(list(parameters.values())).bind(**arguments)
+        signature.bind(**dict.fromkeys(defaults.keys() & {"num_envs"}) | arguments)
     except TypeError as error:
         raise UsageError(f"the environment is {error}; give it with --env-arg") from None
     return defaults
@@ -193,44 +183,35 @@ def _check_arguments(creator: Callable, arguments: dict[str, Any]) -> dict[str, 
 def load_env(overrides: Mapping[str, Any]) -> EnvSpec:
     """From `env`, `env_args`, `map`, `seed`, `wrappers`, `observation_keys` and `reset_options`."""
     env, wrappers = overrides.get("env", Settings.env), parse_wrappers(overrides)
-    if isinstance(env, FiniteMDP | gymnasium.Env) and overrides.get("env_args"):
-        raise UsageError("env_args cannot be passed to an environment that is already built")
     if isinstance(env, FiniteMDP):
-        if wrappers:
-            raise UsageError("wrappers, observation_keys and reset_options do not apply to a FiniteMDP")
+        if wrappers or overrides.get("env_args"):
+            raise UsageError("a FiniteMDP takes no env_args, wrappers, observation_keys or reset_options")
         return create_finite_spec(env, name="<FiniteMDP>", fingerprint=f"{compute_fingerprint(env)}:")
-
     with isolate_global_generators(0):
         source = _resolve_source(overrides)
+    if source.is_batched and wrappers:
+        raise UsageError(f"{source.name} is batched: remove --wrapper, --observation-key, --reset-option")
     code_digest = compute_fingerprint(source.content, source.arguments, wrappers)
     env_spec, instance = _inspect_env(source, wrappers, lambda: None)
-    behavior_digest = env_spec.fingerprint
+    digest = env_spec.fingerprint
     if env_spec.mdp is not None and not source.is_built_in:  # a factory may read its map from a file
-        behavior_digest = compute_fingerprint(env_spec.mdp)
-    elif behavior_digest:
+        digest = compute_fingerprint(env_spec.mdp)
+    elif digest:
         _release_instance(instance)
         second_spec, instance = _inspect_env(source, wrappers, instance)
         _release_instance(instance)
-        if second_spec.fingerprint != behavior_digest:  # the seed does not determine the steps
-            behavior_digest = ""
-    env_spec = _inspect_game(env_spec) if env_spec.is_game else env_spec
-    keeps_returns = not overrides.get("wrappers") and not overrides.get("reset_options")
-    keeps_returns &= overrides.get("max_episode_steps") in (None, env_spec.time_limit)
-    return replace(
-        env_spec,
-        arguments=source.arguments,
-        map=source.map,
-        threshold=source.threshold if keeps_returns else None,
-        fingerprint=f"{code_digest}:{behavior_digest}",
-    )
+        digest = digest if second_spec.fingerprint == digest else ""  # the seed does not determine the steps
+    changes_returns = overrides.get("wrappers") or overrides.get("reset_options")
+    if not changes_returns and overrides.get("max_episode_steps") in (None, env_spec.time_limit):
+        env_spec = replace(env_spec, threshold=source.threshold)
+    env_spec = replace(env_spec, fingerprint=f"{code_digest}:{digest}")
+    return inspect_game(env_spec) if env_spec.is_game else env_spec
 
 
 def create_renderable_env(settings: Mapping[str, Any]) -> gymnasium.Env | None:
     """Return the environment of `load_env(settings)` with render_mode "rgb_array"; None if it has none."""
-    if isinstance(settings.get("env"), FiniteMDP | gymnasium.Env):
-        return None
     settings = {**settings, "workers": True}  # selects the single environment of an id that has both kinds
-    if _resolve_source(settings).is_batched:
+    if isinstance(settings.get("env"), FiniteMDP | gymnasium.Env) or _resolve_source(settings).is_batched:
         return None
     arguments = dict(settings.get("env_args") or {}) | {"render_mode": "rgb_array"}
     try:
@@ -249,12 +230,10 @@ def _release_instance(instance: weakref.ref) -> None:
         gc.collect()
 
 
-def _create_instance(source: Source) -> Any:
+def _create_instance(source: Source, space_names: list[str]) -> Any:
     try:
-        with np.errstate(invalid="ignore"):  # a lake with no start is reported later
+        with _report_missing_package(source.name), np.errstate(invalid="ignore"):  # for a lake with no start
             env = source.factory()
-    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
-        raise UsageError(f"{source.name} needs a package that is not installed: {error}") from None
     except Exception as error:
         if isinstance(error, UsageError) or not source.is_built_in:
             raise
@@ -265,22 +244,20 @@ def _create_instance(source: Source) -> Any:
             f"{source.name} returned a {type(env).__name__}; it must return a gymnasium.Env, or else take "
             "num_envs, which --num-envs sets, and return a gymnasium.vector.VectorEnv"
         )
-    for space in source.space_names:
-        if not hasattr(env, space):
-            raise UsageError(f"{source.name} has no {space}; set it in __init__")
+    for name in space_names:
+        if not hasattr(env, name):
+            raise UsageError(f"{source.name} has no {name}; set it in __init__")
     return env
 
 
 @isolate_global_generators(0)
 def _inspect_env(source: Source, wrappers: list[Callable], previous: Callable) -> tuple[EnvSpec, weakref.ref]:
     """Return the spec, with a rollout's digest as its fingerprint, and a reference to the closed instance."""
-    if source.is_batched and wrappers:
-        raise UsageError(f"{source.name} is batched: remove --wrapper, --observation-key, --reset-option")
-    env = create_wrapped_env(partial(_create_instance, source), wrappers, None)
+    names = [f"{'single_' * source.is_batched}{kind}_space" for kind in ("action", "observation")]
+    env = create_wrapped_env(partial(_create_instance, source, names), wrappers, None)
     if env.unwrapped is previous():
         raise UsageError(f"{source.name} is one instance; pass a function that returns a new one each time")
-    observation_space, action_space = (getattr(env, name) for name in source.space_names)
-    actions, observations = Actions.of(action_space), Observations.of(observation_space)
+    actions, observations = Actions.of(getattr(env, names[0])), Observations.of(getattr(env, names[1]))
     fields: dict[str, Any] = {
         "name": source.name,
         "family": get_family(env),
@@ -289,22 +266,17 @@ def _inspect_env(source: Source, wrappers: list[Callable], previous: Callable) -
         "action_names": tuple(map(str, getattr(env.unwrapped, "action_names", ()))),
         "render_modes": tuple(env.metadata.get("render_modes", ())),
         "time_limit": source.time_limit or get_time_limit(env),
+        "arguments": source.arguments,
+        "map": source.content if isinstance(source.content, str) else None,
     }
     if not (env_spec := create_tensor_spec(env, fields)):
+        info = _check_interface(env, source, actions)
         env_class = BatchedEnv if (is_batched := source.is_batched) else GymnasiumVectorEnv
         factory = source.factory if is_batched else partial(create_wrapped_env, source.factory, wrappers)
-        info = _check_interface(env, source, actions)
-        if is_batched and np.ndim(info.get("player")) == 1:
-            raise UsageError(f"{source.name} is a batched game; self-play needs the class of a single game")
-        fields["is_game"] = has_player(info)
         constructor = EnvConstructor(factory, observations, actions, "action_mask" in info)
-        digest = (
-            ""
-            if has_player(info)
-            else _hash_rollout(env_class, replace(constructor, factory=lambda *_, **__: env))
-        )
-        fields |= {"uses_gymnasium": not is_batched, "is_batched": is_batched, "fingerprint": digest}
-        env_spec = EnvSpec(build=partial(env_class, constructor), **fields)
+        digest = _hash_rollout(env_class, replace(constructor, factory=lambda *_, **__: env))
+        fields |= {"uses_gymnasium": not is_batched, "is_batched": is_batched, "is_game": has_player(info)}
+        env_spec = EnvSpec(build=partial(env_class, constructor), fingerprint=digest, **fields)
     return env_spec, weakref.ref(env.unwrapped)
 
 
@@ -316,38 +288,16 @@ def _check_interface(env: gymnasium.Env, source: Source, actions: Actions) -> di
     except TypeError:
         raise UsageError(f"{name}: write reset(self, *, seed=None, options=None), as in Gymnasium") from None
     result = env.reset(seed=0)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(info := result[1], dict)):
         raise UsageError(f"{name}: reset() must return (observation, info), as in Gymnasium")
-    has_masks = "action_mask" in result[1]
-    if source.is_batched or has_player(result[1]):
-        return result[1]
-    allowed = np.flatnonzero(actions.flatten_mask(result[1]["action_mask"]) if has_masks else 1)
-    if len(allowed):
-        step = env.step(actions.decode(int(allowed[0])))
+    if source.is_batched and np.ndim(info.get("player")) == 1:
+        raise UsageError(f"{name} is a batched game; self-play needs the class of a single game")
+    if not (source.is_batched or has_player(info)):
+        mask = actions.flatten_mask(info["action_mask"]) if "action_mask" in info else 1
+        step = env.step(actions.decode(int(np.argmax(mask))))
         if not (isinstance(step, tuple) and len(step) == 5 and isinstance(step[4], dict)):
             raise UsageError(f"{name}: step() must return (observation, reward, terminated, truncated, info)")
-    return result[1]
-
-
-@isolate_global_generators(0)
-def _inspect_game(env_spec: EnvSpec) -> EnvSpec:
-    """If the player never changes, the environment has its own opponent, and is no game here."""
-    constructor = get_constructor(env_spec)
-    with closing(game := Game(constructor.factory(env_spec.time_limit))):
-        masked = "action_mask" in game.reset(seed=0)[1]
-        constructor = EnvConstructor(
-            lambda _: game, Observations.of(game.observation_space), env_spec.actions, masked
-        )
-        properties = probe_game(EncodedEnv(constructor, None), env_spec.actions.size)
-    if not properties.has_two_players:
-        return replace(env_spec, is_game=False)
-    wrapper = partial(Game, appends_player=properties.needs_player)
-    observations = Observations.of(wrapper(game.env).observation_space)
-    env_spec = replace(
-        env_spec, build=partial(GymnasiumVectorEnv, replace(get_constructor(env_spec), masked=masked))
-    )
-    env_spec = wrap_instances(env_spec, wrapper, observations=observations, is_game=True)
-    return replace(env_spec, has_chance=properties.has_chance, render_modes=())
+    return info
 
 
 def _hash_rollout(env_class: Any, constructor: EnvConstructor) -> str:

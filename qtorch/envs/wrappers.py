@@ -14,12 +14,13 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit,
 
 from qtorch.config.parsing import is_serializable, parse_literal, require_known
 from qtorch.envs.user_code import get_signature, import_object
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, report_user_errors
 from qtorch.spaces import Observations
 from qtorch.spaces.observations import get_subspaces
 
 type Statistics = dict[str, np.ndarray]  # "0.mean", "0.var", "0.count", "1.mean", ..., from the outside in
 STATE_KEY = "seen_observations"  # in a run's wrapper state
+_MOMENTS = ("mean", "var", "count")
 
 
 def walk_wrappers(env: gymnasium.Env) -> Iterator[Any]:
@@ -60,11 +61,8 @@ class ResetOptions(gymnasium.Wrapper):
         self._options = dict(options)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
-        try:
+        with report_user_errors("reset()", f"with --reset-option {self._options}"):
             return self.env.reset(seed=seed, options=self._options | (options or {}))
-        except (LookupError, TypeError, ValueError) as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UsageError(f"reset() failed with --reset-option {self._options}: {cause}") from error
 
 
 def _select_keys(env: gymnasium.Env, keys: Sequence[str]) -> gymnasium.Env:
@@ -163,7 +161,7 @@ def get_statistics(env: gymnasium.Env) -> Statistics:
     return {
         f"{index}.{name}": np.array(getattr(moments, name), float)
         for index, (_, moments) in enumerate(_find_normalizers(env))
-        for name in ("mean", "var", "count")
+        for name in _MOMENTS
     }
 
 
@@ -171,18 +169,16 @@ def load_statistics(env: gymnasium.Env, statistics: Mapping[str, Any], frozen: b
     """A wrapper that has no entry in `statistics` is left unchanged."""
     for index, (layer, moments) in enumerate(_find_normalizers(env)):
         if f"{index}.mean" in statistics:
-            for name in ("mean", "var", "count"):
+            for name in _MOMENTS:
                 setattr(moments, name, np.asarray(statistics[f"{index}.{name}"], float).copy())
             layer.update_running_mean &= not frozen
 
 
 def merge_statistics(copies: Sequence[Statistics]) -> Statistics:
     """Pool the moments of several copies. The count is their mean, because each copy loads it again."""
-    merged = {}
-    for index in range(len(copies[0]) // 3):
-        mean, variance, count = (
-            np.stack([copy[f"{index}.{name}"] for copy in copies]) for name in ("mean", "var", "count")
-        )
+    merged = {name: np.stack([copy[name] for copy in copies]) for name in copies[0]}
+    for index in range(len(merged) // 3):
+        mean, variance, count = (merged[f"{index}.{name}"] for name in _MOMENTS)
         merged[f"{index}.mean"] = pooled_mean = np.average(mean, 0, count)
         merged[f"{index}.var"] = np.average(variance + (mean - pooled_mean) ** 2, 0, count)
         merged[f"{index}.count"] = count.mean()

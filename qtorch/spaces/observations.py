@@ -5,8 +5,7 @@ __lazy_modules__ = ["torch"]  # the worker process of an environment does not ne
 import math
 import operator
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -22,7 +21,6 @@ _MAX_STATE_BITS = 40  # a discrete space with more than 2^40 states is encoded a
 _MAX_LEVELS = 64  # an axis of an integer Box with more levels is numeric, not categorical
 _MAX_FLOAT32 = 3e38
 _MAX_CACHED_INDICES = 2**16
-_MAX_PYTHON_COLUMNS = 12  # up to here, a comparison of lists is faster than NumPy's
 # Gymnasium stores an infinite bound of an integer Box as the limit of its dtype.
 _INTEGER_LIMITS = (-(2.0**63), -(2.0**31), 2.0**31 - 1, 2.0**32 - 1, 2.0**63, 2.0**64)
 Path = list[str | int]
@@ -31,7 +29,10 @@ PLAYER_KEY = "player_to_move"  # the last entry of the observation, in a game th
 
 
 def _walk_leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any, Any, Any, Any]]:
-    """Yield (path, dtype, low, high, discrete) for each array in a nested space."""
+    """Yield (path, dtype, low, high, discrete) for each array in a nested space.
+
+    An unsupported space has its name for the dtype, and no bounds.
+    """
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         levels = space.n if isinstance(space, spaces.Discrete) else space.nvec
         yield path, space.dtype, space.start, space.start.astype(np.int64) + levels.astype(np.int64) - 1, True
@@ -48,7 +49,7 @@ def _walk_leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any, A
         for key, part in get_subspaces(space).items():
             yield from _walk_leaves(part, [*path, key])
     else:
-        raise NotImplementedError(type(space).__name__)
+        yield path, type(space).__name__, None, None, None
 
 
 def get_subspaces(space: spaces.Space) -> dict[Any, spaces.Space]:
@@ -56,16 +57,6 @@ def get_subspaces(space: spaces.Space) -> dict[Any, spaces.Space]:
     if isinstance(space, spaces.Dict):
         return dict(space.spaces)
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
-
-
-def _format_remedy(space: spaces.Space) -> str:
-    flags = []
-    for key, part in get_subspaces(space).items():
-        with suppress(NotImplementedError):
-            flags += [f"--observation-key {shlex.quote(str(key))}"] * bool(list(_walk_leaves(part, [])))
-    if flags:
-        return f"keep the supported entries, or some of them, with {' '.join(flags)}"
-    return "convert them to Discrete or Box with --wrapper module:Class"
 
 
 def _mark_unbounded(bounds: Any) -> np.ndarray:
@@ -113,11 +104,13 @@ class Observations:
     def of(cls, space: "spaces.Space | Observations") -> "Observations":
         if isinstance(space, Observations):
             return space
-        try:
-            leaves = list(_walk_leaves(space, []))
-        except NotImplementedError as name:
-            remedy = _format_remedy(space)
-            raise UsageError(f"observations of type {name} are not supported; {remedy}") from None
+        leaves = list(_walk_leaves(space, []))
+        if unsupported := [leaf for leaf in leaves if leaf[2] is None]:
+            keys = [key for key in get_subspaces(space) if all(leaf[0][0] != key for leaf in unsupported)]
+            flags = " ".join(f"--observation-key {shlex.quote(str(key))}" for key in keys)
+            remedy = f"keep the supported entries, or some of them, with {flags}"
+            remedy = remedy if keys else "convert them to Discrete or Box with --wrapper module:Class"
+            raise UsageError(f"observations of type {unsupported[0][1]} are not supported; {remedy}")
         bounds = zip(*(np.broadcast_arrays(*leaf[2:]) for leaf in leaves), strict=True)
         columns = [[value for array in each for value in array.ravel().tolist()] for each in bounds]
         low, high, discrete = columns or ([], [], [])
@@ -139,9 +132,8 @@ class Observations:
 
     def add_player(self, raw: Any, player: int | None) -> Any:
         """Return a game's own observation with its player, if this space has a column for that."""
-        if (self.source or self).paths[-1:] != [[PLAYER_KEY]] or (
-            isinstance(raw, Mapping) and PLAYER_KEY in raw
-        ):
+        has_player = isinstance(raw, Mapping) and PLAYER_KEY in raw
+        if has_player or [PLAYER_KEY] not in (self.source or self).paths:
             return raw
         if player is None:
             raise UsageError('this game\'s observation does not tell the player; pass player=info["player"]')
@@ -160,24 +152,12 @@ class Observations:
     @cached_property
     def size(self) -> int:
         """S, or 0 if the space is not finite."""
-        count = 1
-        for level_count in self.levels:
-            count *= level_count
-            if not 0 < count <= 2**_MAX_STATE_BITS:
-                return 0
-        return count
+        is_small = all(self.levels) and np.log2(self.levels).sum() <= _MAX_STATE_BITS
+        return math.prod(self.levels) if is_small else 0
 
-    @property
+    @cached_property
     def finite(self) -> bool:
         return self.size > 0
-
-    @cached_property
-    def _encoder(self) -> "_IndexEncoder | _VectorEncoder":
-        return _IndexEncoder(self) if self.finite else _VectorEncoder(self, np.float32, self.discrete)
-
-    @cached_property
-    def _key_encoder(self) -> "_VectorEncoder":
-        return _VectorEncoder(self, self.key_dtype, [self.is_integer or flag for flag in self.discrete])
 
     @cached_property
     def is_integer(self) -> bool:
@@ -195,110 +175,78 @@ class Observations:
         """Index 0 is reserved for all observations that have no index of their own."""
         return Observations([[]], [0], [max_states], [True], dtype="int64", source=self)
 
+    @cached_property
+    def _bounds(self) -> dict[bool, tuple[np.ndarray, np.ndarray]]:
+        """The lowest and the highest valid values, [D], by `strict`."""
+        low, high = np.clip(np.array([self.low, self.high], float), -_MAX_FLOAT32, _MAX_FLOAT32)
+        margin = 1e-6 * np.logical_not(self.discrete)  # for rounding errors in the environment
+        return {
+            True: (low - margin * (1 + abs(low)), high + margin * (1 + abs(high))),
+            False: (np.where(margin, -_MAX_FLOAT32, low), np.where(margin, _MAX_FLOAT32, high)),
+        }
+
+    @cached_property
+    def _digits(self) -> np.ndarray:
+        return np.array(self.list_digits())
+
+    @cached_property
+    def _discrete_columns(self) -> np.ndarray:
+        return np.flatnonzero(self.discrete)
+
+    @cached_property
+    def _cached_indices(self) -> dict[tuple, int]:
+        return {}
+
+    def _flatten(self, raw: Any) -> np.ndarray:
+        """The result is empty if `raw` has another structure. A single entry needs no container."""
+        try:
+            if self.paths == [[]] or (len(self.paths) == 1 and not isinstance(raw, Mapping | tuple | list)):
+                return np.asarray(raw).ravel()
+            return np.concatenate([reduce(operator.getitem, path, raw) for path in self.paths], axis=None)
+        except (TypeError, ValueError, LookupError):
+            return np.empty(0)
+
+    def _read_values(self, raw: Any, strict: bool) -> np.ndarray:
+        """Return the D values of a valid observation, possibly as a view."""
+        values, (low, high), columns = self._flatten(raw), self._bounds[strict], self._discrete_columns
+        count, kind = len(low), values.dtype.kind
+        is_valid = len(values) == count and kind in "biuf"
+        is_valid = is_valid and np.count_nonzero(low <= values) == count == np.count_nonzero(values <= high)
+        if not is_valid or (kind == "f" and len(columns) and np.count_nonzero(values[columns] % 1)):
+            raise UsageError(f"the observation {' '.join(repr(raw).split())[:200]} is outside its space")
+        return values
+
     def encode_key(self, raw: Any, strict: bool = True) -> bytes:
         """Return the D values of one raw observation as `key_dtype`."""
-        try:
-            values = self._key_encoder.encode(raw, strict)
-        except (TypeError, ValueError, LookupError):
-            raise _create_observation_error(raw) from None
-        return (values if self.is_integer else values + 0).tobytes()  # −0.0 + 0 is 0.0
+        values = self._read_values(raw, strict or self.is_integer).astype(self.key_dtype)
+        return (values + 0).tobytes()  # −0.0 + 0 is 0.0
 
     def encode(self, raw: Any, strict: bool = True) -> int | np.ndarray:
-        """Return one raw observation as agents see it, always a copy.
+        """Return one raw observation as agents see it: a copy, or an index whose first column counts most.
 
         With `strict=False`, continuous columns may exceed their bounds.
         """
+        if not self.finite:
+            return self._read_values(raw, strict).astype(np.float32)
+        is_flat = type(raw) is tuple and all(type(value) is int for value in raw)
+        key = raw if is_flat else tuple(self._flatten(raw).tolist())
         try:
-            return self._encoder.encode(raw, strict)
-        except (TypeError, ValueError, LookupError):
-            raise _create_observation_error(raw) from None
+            return self._cached_indices[key]
+        except (KeyError, TypeError):
+            digits = self._read_values(raw, strict).astype(np.int64) - self._digits[2]
+        index = int(digits @ self._digits[0])
+        if len(self._cached_indices) < _MAX_CACHED_INDICES:
+            self._cached_indices[key] = index
+        return index
 
     def encode_batch(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """`encode` in tensor operators, for flat rows, [B, D]. Also return which rows are valid, [B]."""
-        encoder = self._encoder
-        bounds = encoder.bounds[False] if isinstance(encoder, _VectorEncoder) else (self.low, self.high)
-        low, high = torch.tensor(np.array(bounds), dtype=values.dtype)
+        low, high = torch.tensor(np.array(self._bounds[False]), dtype=values.dtype)
         is_continuous = ~torch.tensor(self.discrete)
         is_valid = (values >= low) & (values <= high) & (is_continuous | (values % 1 == 0))
         if not self.finite:
             return values.float(), is_valid.all(1)
-        strides = torch.tensor(self.list_digits()[0])
-        return ((values.long() - low.long()) * strides).sum(1), is_valid.all(1)
-
-
-def _create_observation_error(raw: Any) -> UsageError:
-    return UsageError(f"the observation {' '.join(repr(raw).split())[:200]} is outside its space")
-
-
-def _concatenate_leaves(raw: Any, paths: list[Path]) -> np.ndarray:
-    if len(paths) == 1 and not isinstance(raw, Mapping | tuple | list):  # an entry without its container
-        return np.asarray(raw).ravel()
-    return np.concatenate([reduce(operator.getitem, path, raw) for path in paths], axis=None)
-
-
-class _IndexEncoder:
-    """Encodes a finite space as a mixed-radix index, with the first column most significant."""
-
-    def __init__(self, space: Observations) -> None:
-        self.paths, self.levels, self.starts = space.paths, space.levels, [int(low) for low in space.low]
-        self.is_array = self.paths == [[]]
-        self.start, self.scalar_count = self.starts[0], space.size * (self.is_array and len(self.starts) == 1)
-        self.is_scalar_tuple = self.paths == [[column] for column in range(len(self.starts))]
-        self.indices: dict[tuple, int] = {}
-
-    def encode(self, raw: Any, strict: bool) -> int:
-        if isinstance(raw, (int, np.integer)) and 0 <= (index := int(raw) - self.start) < self.scalar_count:
-            return index
-        if self.is_scalar_tuple and type(raw) is tuple:
-            try:
-                return self.indices[raw]
-            except (KeyError, TypeError):  # not cached yet, or an element is an array
-                pass
-        array = np.asarray(raw).ravel() if self.is_array else _concatenate_leaves(raw, self.paths)
-        values = tuple(array.tolist())
-        if (cached_index := self.indices.get(values)) is not None:
-            return cached_index
-        index = 0
-        for value, start, level_count in zip(values, self.starts, self.levels, strict=True):
-            if not 0 <= value - start < level_count or value % 1:
-                raise ValueError
-            index = index * level_count + int(value) - start
-        if len(self.indices) < _MAX_CACHED_INDICES:
-            self.indices[values] = index
-        return index
-
-
-class _VectorEncoder:
-    """Encodes any space as [D]. The columns flagged in `integer_columns` must be integers within bounds."""
-
-    def __init__(self, space: Observations, dtype: Any, integer_columns: Sequence[bool]) -> None:
-        self.paths, self.column_count, self.is_array = space.paths, len(space.low), space.paths == [[]]
-        self.dtype, discrete = dtype, np.array(integer_columns)
-        self.discrete_columns = np.flatnonzero(discrete) if discrete.any() else None
-        low, high = np.clip(np.array([space.low, space.high], float), -_MAX_FLOAT32, _MAX_FLOAT32)
-        margin = 1e-6 * ~discrete  # for rounding errors in the environment
-        self.bounds = {
-            True: (low - margin * (1 + abs(low)), high + margin * (1 + abs(high))),
-            False: (np.where(discrete, low, -_MAX_FLOAT32), np.where(discrete, high, _MAX_FLOAT32)),
-        }
-        self.bound_lists = {strict: np.array(pair).tolist() for strict, pair in self.bounds.items()}
-        self.includes_uint8 = low.max() <= 0 and high.min() >= 255  # an image then needs no check
-
-    def encode(self, raw: Any, strict: bool) -> np.ndarray:
-        values = np.asarray(raw).ravel() if self.is_array else _concatenate_leaves(raw, self.paths)
-        count, kind = self.column_count, values.dtype.kind
-        if len(values) != count or kind not in "biuf":
-            raise ValueError
-        if count <= _MAX_PYTHON_COLUMNS:
-            (low, high), items = self.bound_lists[strict], values.tolist()
-            is_inside = all(map(operator.le, low, items)) and all(map(operator.le, items, high))
-        elif not (is_inside := self.includes_uint8 and values.dtype == np.uint8):
-            low, high = self.bounds[strict]
-            is_inside = np.count_nonzero(low <= values) == count == np.count_nonzero(values <= high)
-        has_categories = kind == "f" and self.discrete_columns is not None
-        if not is_inside or (has_categories and np.count_nonzero(values[self.discrete_columns] % 1)):
-            raise ValueError
-        return values.astype(self.dtype)
+        return ((values.long() - low.long()) * torch.tensor(self._digits[0])).sum(1), is_valid.all(1)
 
 
 class ImageLayout(NamedTuple):

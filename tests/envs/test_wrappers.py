@@ -60,7 +60,7 @@ def test_settings_adapt_an_unsupported_environment(scratch):
         ({"wrappers": ["no_such_module:Wrapper"]}, "cannot import 'no_such_module' for --wrapper"),
         ({"wrappers": ["ClipAction"]}, "--wrapper needs module:Name"),
         ({"wrappers": [DISCRETIZE] * 2}, "--wrapper gymnasium.wrappers:DiscretizeAction failed"),
-        ({"reset_options": {"level": 9}}, "failed with --reset-option {'level': 9}"),
+        ({"reset_options": {"level": 9}}, "with --reset-option {'level': 9}"),
     ],
 )
 def test_refusal_names_the_flag(changes, message):
