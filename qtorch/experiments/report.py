@@ -11,7 +11,7 @@ from torch import Tensor
 from qtorch.api.training import Run, train
 from qtorch.reporting.animations import record_greedy_path
 from qtorch.reporting.console import format_table
-from qtorch.reporting.plots import Line, create_figure, plot_lines
+from qtorch.reporting.plots import Line, create_figure, plot_lines, select_step_scale
 from qtorch.reporting.state_images import StateRenderer
 from qtorch.sweeps.results import compute_margin_of_error
 
@@ -42,14 +42,17 @@ class Report:
         for name, run in runs.items():
             line = Line.from_points(run.curves[tag])
             lines[name] = line._replace(spread=compute_margin_of_error(line.spread, self.seeds))
-        self.plot(lines, "environment steps", tag.replace("/", " "), **levels)
+        axes = self.plot(lines, "environment steps", tag.replace("/", " "), **levels)
+        select_step_scale([axes], lines.values())
 
     def draw_policy(self, run: Run, title: str = "", fraction: float = 1) -> None:
-        """Draw the first learner after `fraction` of its steps; at the end, with one greedy episode."""
-        assert run.layout is not None
-        frame = next(each for each in run.frames if each.step >= fraction * run.frames[-1].step)
-        path = run.layout.get_indices(record_greedy_path(run.env_spec, run.settings, run.policy()))
-        self.panels.append(StateRenderer(run.layout, run.frames).render(frame, title, path * (fraction == 1)))
+        """Draw the first learner's map after `fraction` of its steps; at the end, with one greedy episode."""
+        if (layout := run.layout) and layout.kind == "grid":
+            frame, path = next(each for each in run.frames if each.step >= fraction * run.frames[-1].step), []
+            if fraction == 1:
+                path = layout.get_indices(record_greedy_path(run.env_spec, run.settings, run.policy()))
+                title = f"{title or 'At the end'}, with one greedy episode"
+            self.panels.append(StateRenderer(layout, run.frames).render(frame, title, path))
 
 
 class Experiment(NamedTuple):

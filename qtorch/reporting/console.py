@@ -67,12 +67,10 @@ def format_scores(result: Mapping[str, Any]) -> list[str]:
         rows.append(("optimum", f"{result['optimal_return']:.5g}{note} within {result['horizon']:,} steps"))
     if "greedy_return" in result:
         note = f" over {result['eval_episodes']:,} episodes"
-        note += " against a random player" * ("versus_random" in result)
-        note += (
-            ""
-            if "versus_random" in result or "optimal_return" in result
-            else f" of at most {result['horizon']:,} steps"
-        )
+        if "versus_random" in result:
+            note += " against a random player"
+        elif "optimal_return" not in result:
+            note += f" of at most {result['horizon']:,} steps"
         note += _format_interval(result.get("greedy_interval"))
         rows.append(("greedy return", format_mean("greedy_return") + note))
     for opponent in ("random", "best_response"):

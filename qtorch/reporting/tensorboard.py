@@ -132,8 +132,7 @@ class EventLog:
 def _truncate_event_files(directory: Path, sizes: Mapping[str, int]) -> dict[Path, int]:
     """Truncate the event files to `sizes`, and return their new sizes.
 
-    An unlisted file is emptied and not deleted: a running TensorBoard stops reading a run whose current
-    file disappears.
+    An unlisted file is emptied, because a running TensorBoard stops reading a run whose file disappears.
     """
     new_sizes = {}
     with report_write_errors(directory):
@@ -175,9 +174,8 @@ def _create_band_layout() -> Summary:
     ]
     charts = [{"title": each["value"], "margin": {"series": [each]}} for each in series]
     layout = Layout(category=[{"title": "mean and standard deviation over learners", "chart": charts}])
-    return _create_plugin_summary(
-        "custom_scalars__config__", "custom_scalars", tensor=layout.SerializeToString()
-    )
+    content = layout.SerializeToString()
+    return _create_plugin_summary("custom_scalars__config__", "custom_scalars", tensor=content)
 
 
 def _compute_masked_crc32c(data: bytes) -> bytes:
