@@ -22,7 +22,7 @@ from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.reporting import animations, plots
 from qtorch.reporting.console import BASELINE_LABELS, format_scores, format_table
 from qtorch.reporting.history import Frame, ValueHistory, compute_greedy_values
-from qtorch.reporting.offline_show import show_offline_run
+from qtorch.reporting.offline_summary import show_offline_run
 from qtorch.reporting.state_images import StateRenderer
 from qtorch.reporting.tables import format_policy, write_q_table
 from qtorch.storage.checkpoint import Checkpoint

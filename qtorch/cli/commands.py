@@ -21,8 +21,7 @@ from qtorch.experiments.registry import EXPERIMENTS, run_experiment
 from qtorch.reporting import console
 from qtorch.reporting.console import format_scores, print_lines, quote_argument
 from qtorch.reporting.layouts import create_layout
-from qtorch.reporting.offline_show import format_labelled_policy
-from qtorch.reporting.offline_summary import format_offline_summary
+from qtorch.reporting.offline_summary import format_labelled_policy, format_offline_summary
 from qtorch.reporting.progress import ProgressObserver, show_progress
 from qtorch.reporting.tables import format_policy
 from qtorch.storage.run_directory import format_json

@@ -128,27 +128,28 @@ def _summarize_scores(dataset: Dataset, objective: Objective, held_out: _Score, 
     gap = in_sample.improvement.values.sum() - selection_bias - held_out.improvement.values.sum()
     shift = float(gap) if dataset.observations.finite and gap > rounding_error else 0.0
 
-    def estimate_value(
-        name: str, quantile: float, shift: float, lowest: float, highest: float
-    ) -> list[float]:
-        points = [float((getattr(held_out, name).values.sum() + shift).nan_to_num().clamp(lowest, highest))]
-        for score, each in ((held_out, quantile), (in_sample, _NORMAL_QUANTILE)):
+    def estimate_value(name: str, *bounds: float) -> list[float]:
+        """Return the estimate and the ends of its interval."""
+        is_selected, ends = name != "behavior", []
+        for score in (in_sample, held_out):
+            quantile = _CROSS_FIT_QUANTILE if is_selected and score is held_out else _NORMAL_QUANTILE
             # A fit that diverged has wide margins, which it keeps when it is moved within the bounds.
-            value = getattr(score, name).values.sum().nan_to_num().clamp(lowest, highest)
-            below, above = getattr(score, name).compute_margins(each) + rounding_error
-            points += torch.stack([value - below, value + above]).clamp(lowest, highest).tolist()
+            value = getattr(score, name).values.sum().nan_to_num().clamp(*bounds)
+            below, above = getattr(score, name).compute_margins(quantile) + rounding_error
+            ends += [value - below, value + above]
+        points = torch.stack([value + shift * is_selected, *ends]).clamp(*bounds).tolist()
         return [points[0], min(points), max(points)]
 
-    behavior, *interval = estimate_value("behavior", _NORMAL_QUANTILE, 0, lowest, highest)
-    result: dict[str, Any] = {"behavior_value": behavior, "behavior_interval": interval}
-    bounds = lowest - interval[1], highest - interval[0]
-    gain, low, high = estimate_value("improvement", _CROSS_FIT_QUANTILE, shift, *bounds)
-    value, bottom, top = estimate_value("estimated", _CROSS_FIT_QUANTILE, shift, lowest, highest)
+    behavior, *interval = estimate_value("behavior", lowest, highest)
+    gain, low, high = estimate_value("improvement", lowest - interval[1], highest - interval[0])
+    value, bottom, top = estimate_value("estimated", lowest, highest)
     # A gain that few rows show clearly may hide a rare outcome, unless the rewards take only a few values.
     may_miss = row_count < _MIN_ROW_COUNT and len(np.unique(dataset.reward)) > MAX_CATEGORY_COUNT
     unseen = (may_miss and low * high > 0) * _UNSEEN_PROBABILITY * _UNSEEN_SIZE * abs(gain)
-    return result | {
+    return {
         "estimate_of": objective.description,
+        "behavior_value": behavior,
+        "behavior_interval": interval,
         "logged_return": objective.logged_return,
         "estimated_value": value,
         "estimated_interval": [bottom - unseen, top + unseen],
