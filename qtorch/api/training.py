@@ -119,6 +119,7 @@ def train(
             name = f"{plan.settings.agent}_{Path(plan.env_spec.name).name}"
             directory = stack.enter_context(run_directory.create_run_directory(output_directory, name))
         trainer.observers.insert(0, recorder := Recorder(trainer, history, directory, checkpoint))
+        stack.callback(trainer.observers.clear)  # a reference cycle would keep the replay or the log alive
         try:
             trainer.run(interrupted.is_set)
         except Exception as error:

@@ -83,3 +83,21 @@ def test_an_episode_runner_frees_its_q_function_without_the_cycle_collector(env)
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_a_sweep_frees_each_replay_without_the_cycle_collector(monkeypatch):
+    def record_replay(replay, *arguments, **options):
+        live_counts.append(sum(reference() is not None for reference in references))
+        initialize(replay, *arguments, **options)
+        references.append(weakref.ref(replay._ring.observation))
+
+    references, live_counts, initialize = [], [], qtorch.ReplayBuffer.__init__
+    monkeypatch.setattr(qtorch.ReplayBuffer, "__init__", record_replay)
+    settings = {"agent": "mlp", "env": "grid", "steps": 64, "warmup": 8, "evals": 1, "final_episodes": 1}
+    gc.disable()
+    try:
+        qtorch.sweep({"replay_size": [*range(100, 112)]}, jobs=1, seeds=1, max_episode_steps=9, **settings)
+        assert len(references) >= 12 and not any(live_counts)
+        assert all(reference() is None for reference in references)
+    finally:
+        gc.enable()
