@@ -65,7 +65,7 @@ def arrange_images(images: Sequence[Image.Image], column_count: int, title: str 
 def _add_axes(image: Image.Image, x_axis: Axis, y_axis: Axis, title: str = "", left: int = 0) -> Image.Image:
     """Surround `image` with labels, and with as many ticks as fit. `left` is the least left margin."""
     x_masks, y_masks = (list(map(_render_text, axis.ticks)) for axis in (x_axis, y_axis))
-    x_width, y_width = (max((mask.width + 10 for mask in masks), default=4) for masks in (x_masks, y_masks))
+    x_width, y_width = (max((mask.width + 8 for mask in masks), default=4) for masks in (x_masks, y_masks))
     left, bottom = max(left, y_width + _LINE_HEIGHT * bool(y_axis.label)), image.height + _LINE_HEIGHT
     margins = (left, _LINE_HEIGHT, x_width // 2, 4 + 2 * _LINE_HEIGHT * bool(x_masks))
     draw = ImageDraw.Draw(canvas := ImageOps.expand(image, margins, "white"))

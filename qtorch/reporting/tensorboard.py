@@ -25,8 +25,8 @@ from qtorch.reporting.offline_summary import format_offline_summary
 from qtorch.storage.run_directory import report_write_errors
 from qtorch.types import Point
 
-# HParams opens on the first metrics in alphabetical order, and this tag sorts before all the others.
-SCORE_TAG = "evaluation/score"
+# HParams opens on the first metrics in alphabetical order, and this tag sorts before an environment's others.
+SCORE_TAG, _ESTIMATE_TAG = "evaluation/score", "estimate/policy_value"
 EVENT_FILE_PATTERN = "events.out.tfevents.*.qtorch"
 _CHARTED_TAGS = (SCORE_TAG, "exploring/return", "greedy/return")  # those that every environment has
 _BANDED_TAGS = (*_CHARTED_TAGS, "exact/gap")
@@ -90,7 +90,7 @@ class EventLog:
 
     def add_scalars(self, points: Mapping[str, Point]) -> None:
         """Add points that share one step."""
-        if score := points.get("exact/return") or points.get("greedy/return"):
+        if score := points.get("exact/return") or points.get("greedy/return") or points.get(_ESTIMATE_TAG):
             points = {**points, SCORE_TAG: score}
         summary, step = Summary(), 0
         for tag, (step, mean, deviation) in points.items():  # noqa: B007

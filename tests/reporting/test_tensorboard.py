@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from builders import CHILD_ENV, ConstantAgent, Corridor
+from builders import CHILD_ENV, ROOT, ConstantAgent, Corridor
 from tensorboard import context
 from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
@@ -61,6 +61,12 @@ def test_hparams_keeps_runs_with_equal_base_names_apart_and_opens_on_their_score
         if value.name.tag == "evaluation/score"
     }
     assert scores == {"a/run": runs[0].scores.float().item(), "b/run": runs[1].scores.float().item()}
+
+
+def test_score_of_a_log_is_its_estimate():
+    run = qtorch.train(data=ROOT / "docs/examples/log.csv", out="logs/run")
+    (event,) = load_runs("logs").Tensors("run", "evaluation/score")
+    assert event.tensor_proto.float_val[0] == pytest.approx(run.result["estimated_value"])
 
 
 def test_hparams_of_a_sweep_opens_on_the_varied_settings():
