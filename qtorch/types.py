@@ -315,6 +315,7 @@ class EnvSpec:
     map: str | None = None
     render_modes: tuple[str, ...] = ()
     fingerprint: str = ""  # a hash of the content
+    held_out: "EnvSpec | None" = None  # the environment as loaded with `eval_env_args`
     without_memory: "EnvSpec | None" = None  # the environment itself, if its observations here are summaries
 
     @property

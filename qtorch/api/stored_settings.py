@@ -87,6 +87,8 @@ def load_stored_env(
     if "env" not in stored | dict(overrides):
         raise UsageError(f"{directory} was trained on a log, so eval needs --env; show prints its estimate")
     merged = _merge(stored, overrides, directory, uses)
+    if uses == EVALUATION_USES and (held_out := merged.pop("eval_env_args", None)):
+        merged["env_args"] = merged.get("env_args", {}) | held_out | overrides.get("env_args", {})
     env_spec = index_seen_states(load_env(merged), stored.get("max_states"))
     env_spec = add_memory(env_spec) if stored.get("memory") else env_spec
     for name in () if checkpoint.is_from_log else ("observations", "actions"):

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from qtorch.config.schema import serialize_settings
 from qtorch.envs.wrappers import STATE_KEY
 from qtorch.evaluation.baselines import FinalEvaluation, evaluate_baselines
 from qtorch.evaluation.diagnostics import Evidence, diagnose
 from qtorch.evaluation.scoring import describe_optimum, describe_scores
+from qtorch.evaluation.trajectories import RecordingEnv
 from qtorch.reporting.history import Frame
 from qtorch.training.best_response import evaluate_best_response
 from qtorch.training.log_trainer import LogTrainer
@@ -56,11 +58,13 @@ def _describe_interaction(trainer: Trainer, curves: Curves, frames: Sequence[Fra
         "episodes": min(int(schedule.episodes.max()), settings.episodes or 2**63),
         "steps_per_second": int(schedule.steps.sum()) / max(trainer.seconds, 1e-9),
     }
+    if settings.eval_env_args:
+        result["eval_env_args"] = {key: str(value) for key, value in settings.eval_env_args.items()}
     if settings.init:
         result |= {"init": settings.init, "initial_return": float(trainer.initial_scores.nanmean())}
     if not trainer.finished:
         return result
-    result |= describe_optimum(env_spec, trainer.exact_evaluator)
+    result |= describe_optimum(trainer.plan.eval_env_spec, trainer.exact_evaluator)
     result |= describe_scores(trainer.final_metrics, trainer.evaluator.episode_counts[1])
     result["each_learner"]["steps"] = schedule.steps[:, 0].tolist()
     if env_spec.is_game:  # the baselines and the diagnosis assume a single agent
@@ -84,26 +88,25 @@ def _describe_baselines(trainer: Trainer) -> dict[str, Any]:
     counts = (evaluator.episode_counts[1], trainer.step, evaluator.step_count)
     final = FinalEvaluation(trainer.get_evaluation_seed(True), *counts, trainer.env.get_wrapper_state())
     try:
-        return evaluate_baselines(plan.env_spec, plan.settings, plan.code.get("baseline"), final)
+        return evaluate_baselines(plan.eval_env_spec, plan.settings, plan.code.get("baseline"), final)
     except Exception as error:  # in the user's code; the finished training must still be saved
         return {"baselines": {}, "baseline_error": f"{type(error).__name__}: {error}"}
 
 
 def _collect_evidence(trainer: Trainer, curves: Curves, frames: Sequence[Frame], result: dict) -> Evidence:
-    collector, visits = trainer.collector, trainer.collector.visits
-    min_rewards, max_rewards = collector.statistics.get_reward_range()
+    plan, collector, masks = trainer.plan, trainer.collector, trainer.get_masks()
+    counts = None if collector.visits is None else collector.visits.visit_counts.cpu()
     return Evidence(
-        env_spec=trainer.plan.env_spec,
-        settings=trainer.plan.settings,
-        default_settings=get_default_settings(trainer.plan),
+        env_spec=plan.eval_env_spec,
+        settings=plan.settings,
+        overrides=plan.overrides or serialize_settings(plan.settings),
+        defaults=get_default_settings(plan),
         curves=curves,
         result=result,
-        late_values=[frame.value for frame in frames if 2.2 * frame.step >= frames[-1].step],
         solution=trainer.exact_evaluator.solution,
-        reward_range=(float(min_rewards.nanmedian()), float(max_rewards.nanmedian())),
-        stopped_early=bool((collector.schedule.get_spent_fraction() < 1).all()),
-        visit_counts=None if visits is None else visits.visit_counts.cpu(),
-        termination_counts=None if visits is None else visits.termination_counts,
-        masks=trainer.env.get_known_masks(),
-        episode_counts=trainer.evaluator.episode_counts,
+        reward_range=collector.statistics.get_reward_range().nanmedian(1).values.tolist(),
+        q_function=getattr(collector.agent, "q_function", None),
+        late_values=[frame.value for frame in frames if 2.2 * frame.step >= frames[-1].step],
+        visit_counts=counts if counts is None or masks is None else counts.masked_fill(~masks.cpu(), -1),
+        log=trainer.env.get_trajectories() if isinstance(trainer.env, RecordingEnv) else None,
     )

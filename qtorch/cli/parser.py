@@ -48,7 +48,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
 }
 _TRAINING = ["--out DIR", "--resume DIR", "--config FILE"]
 _POLICY = ["--learner K", "--best", "agent", "network"]
-_ENVIRONMENT = ["--env X", "env_args", "wrappers", "reset_options"]
+_ENVIRONMENT = ["--env X", "env_args", "eval_env_args", "wrappers", "reset_options"]
 _PROBLEM = ["env", "env_args", "gamma", "seed"]
 _SCORING = ["max_episode_steps", "--json"]
 _OUTPUT_FILE = ["run RUN", "--out FILE", "--overwrite", *_POLICY]

@@ -48,6 +48,9 @@ class Settings:
         code="environment", requires="env")
     env_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
         "an argument for the environment, such as is_slippery=False; repeatable", "--env-arg", requires="env")
+    eval_env_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
+        "an argument that differs in evaluation, to score on held-out conditions; repeatable",
+        "--eval-env-arg", requires="env")
     wrappers: tuple[Any, ...] | None = declare_setting(None, parse_list, "problem", "MODULE:CLASS",
         "a Gymnasium wrapper to apply; repeatable", "--wrapper", code="environment", requires="env")
     observation_keys: tuple[str, ...] | None = declare_setting(None, parse_list, "problem", "K",

@@ -184,7 +184,7 @@ def load_env(overrides: Mapping[str, Any]) -> EnvSpec:
     """From `env`, `env_args`, `map`, `seed`, `wrappers`, `observation_keys` and `reset_options`."""
     env, wrappers = overrides.get("env", Settings.env), parse_wrappers(overrides)
     if isinstance(env, FiniteMDP):
-        if wrappers or overrides.get("env_args"):
+        if wrappers or overrides.get("env_args") or overrides.get("eval_env_args"):
             raise UsageError("a FiniteMDP takes no env_args, wrappers, observation_keys or reset_options")
         return create_finite_spec(env, name="<FiniteMDP>", fingerprint=f"{compute_fingerprint(env)}:")
     with isolate_global_generators(0):
@@ -204,8 +204,20 @@ def load_env(overrides: Mapping[str, Any]) -> EnvSpec:
     changes_returns = overrides.get("wrappers") or overrides.get("reset_options")
     if not changes_returns and overrides.get("max_episode_steps") in (None, env_spec.time_limit):
         env_spec = replace(env_spec, threshold=source.threshold)
-    env_spec = replace(env_spec, fingerprint=f"{code_digest}:{digest}")
+    held_out = _load_held_out_env(overrides, env_spec) if overrides.get("eval_env_args") else None
+    env_spec = replace(env_spec, fingerprint=f"{code_digest}:{digest}", held_out=held_out)
     return inspect_game(env_spec) if env_spec.is_game else env_spec
+
+
+def _load_held_out_env(overrides: Mapping[str, Any], env_spec: EnvSpec) -> EnvSpec:
+    arguments = {**(overrides.get("env_args") or {}), **overrides["eval_env_args"]}
+    try:
+        held_out = load_env({**overrides, "env_args": arguments, "eval_env_args": None})
+    except UsageError as error:
+        raise UsageError(str(error).replace("--env-arg", "--eval-env-arg")) from None
+    if (held_out.observations, held_out.actions) != (env_spec.observations, env_spec.actions):
+        raise UsageError(f"--eval-env-arg changes the spaces of {env_spec.name}; a policy needs the same")
+    return held_out
 
 
 def create_renderable_env(settings: Mapping[str, Any]) -> gymnasium.Env | None:

@@ -55,9 +55,9 @@ def format_scores(result: Mapping[str, Any]) -> list[str]:
     rows = []
     if "unfinished" in result:
         rows.append(("unfinished", result["unfinished"]))
-    if result.get("env_args"):
-        arguments = (f"{key}={value}"[:60] for key, value in result["env_args"].items())
-        rows.append(("arguments", ", ".join(arguments)))
+    for name, label in (("env_args", "arguments"), ("eval_env_args", "scored with")):
+        if arguments := [f"{key}={value}"[:60] for key, value in result.get(name, {}).items()]:
+            rows.append((label, ", ".join(arguments)))
     if "initial_return" in result:
         rows.append(("initial return", f"{result['initial_return']:.5g}, by the policy of {result['init']}"))
     if "exact_return" in result:

@@ -22,7 +22,7 @@ from qtorch.types import EnvSpec
 Axes = dict[str, list[Any]]  # keyed by a setting's name, or by env.KEY or agent.KEY for an argument
 VaryArgument = Mapping[str, Iterable[Any] | str] | Sequence[str] | str
 _ARGUMENT_SETTINGS = {"env": "env_args", "agent": "agent_args"}  # by the prefix of an axis
-_ENV_SETTINGS = ("env", "env_args", "map", "seed", *INSTANCE_SETTINGS)
+_ENV_SETTINGS = ("env", "env_args", "eval_env_args", "map", "seed", *INSTANCE_SETTINGS)
 _ACCELERATOR_SCALE = 64
 _MIN_GYMNASIUM_JOBS = 8
 _MIN_GYMNASIUM_ENVS, _MAX_GYMNASIUM_ENVS = 8, 256  # instances in one job

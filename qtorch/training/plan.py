@@ -41,9 +41,17 @@ class Plan:
     demonstrations: Transition | None = None
     dataset: Dataset | None = None  # the log to learn from, instead of stepping `env_spec`
     adapter: EnvAdapter | None = None  # to the environment that evaluates the log's policy
+    overrides: Overrides = field(default_factory=dict)  # the settings that were given; none when resuming
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "env_spec", index_seen_states(self.env_spec, self.settings.max_states))
+
+    @property
+    def eval_env_spec(self) -> EnvSpec:
+        if (held_out := self.env_spec.held_out) is None:
+            return self.env_spec
+        held_out = add_memory(held_out) if self.settings.memory else held_out
+        return index_seen_states(held_out, self.settings.max_states)
 
     @property
     def agent_factory(self) -> AgentFactory:
@@ -86,7 +94,7 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
     plan = Plan(env_spec, definition.create_settings(values), definition, code, source_path, demonstrations)
     validate_plan(plan)
     settings = replace(plan.settings, **definition.measure_defaults(plan.settings, env_spec))
-    return replace(plan, env_spec=env_spec, settings=settings)
+    return replace(plan, env_spec=env_spec, settings=settings, overrides=name_objects(overrides))
 
 
 def _create_log_plan(overrides: Overrides, code: Mapping[str, Any], source: Checkpoint | None) -> Plan:
@@ -105,7 +113,7 @@ def _create_log_plan(overrides: Overrides, code: Mapping[str, Any], source: Chec
     definition, time_limit = _select_agent(values, code), None
     if env_spec:
         _check_game(overrides, env_spec)
-        adapter = EnvAdapter(env_spec, log.observations, log.actions, overrides)
+        adapter = EnvAdapter(env_spec.held_out or env_spec, log.observations, log.actions, overrides)
         values, time_limit = values | _describe_env(env_spec), env_spec.time_limit
     spec = EnvSpec(log.name, "data", log.observations, log.actions, time_limit, NotImplemented, True)
     defaults = get_log_defaults(values, log, _add_defaults(values, definition, spec))

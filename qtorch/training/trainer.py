@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from qtorch.evaluation.exact import ExactEvaluator, compute_coverage
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.rollouts import SampledEvaluator
 from qtorch.evaluation.scoring import score_q_function
+from qtorch.evaluation.trajectories import RecordingEnv
 from qtorch.inference.policy import Policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.discretizer import Discretizer, StateIndexer
@@ -62,12 +63,16 @@ class Trainer:
         request = EnvRequest(*shape, settings.max_episode_steps, seed, device, settings.workers)
         with ExitStack() as resources:
             resources.enter_context(limit_torch_threads(settings.threads or 1))
-            self.env = plan.env_spec.build(request)
+            self.env: Any = plan.env_spec.build(request)
             resources.callback(self.env.close)
+            if plan.env_spec.uses_gymnasium and device.type == "cpu":
+                self.env = RecordingEnv(self.env)
             self.collector = Collector(plan, learner_configs, self.env, observers, visit_indexer)
             agent = self.collector.agent
             self._q_function = agent.q_function if isinstance(agent, KernelAgent) else agent.q_values
-            self.evaluator = SampledEvaluator(plan.env_spec, settings, self._q_function, self.learner_count)
+            self.evaluator = SampledEvaluator(
+                plan.eval_env_spec, settings, self._q_function, self.learner_count
+            )
             resources.callback(self.evaluator.close)
             self.initial_scores = torch.full((self.learner_count,), torch.nan, dtype=torch.float64)
             self._source_reward_range = torch.full((2, self.learner_count), torch.nan)
@@ -76,7 +81,7 @@ class Trainer:
             if plan.demonstrations is not None:
                 replay_log(plan.demonstrations, agent, self.collector.setup, learner_configs)
             self._resources = resources.pop_all()
-        self.exact_evaluator = ExactEvaluator(plan.env_spec, learner_configs)
+        self.exact_evaluator = ExactEvaluator(plan.eval_env_spec, learner_configs)
         self.failures = FailureLog(self.learner_count)
         self._best_scores = torch.full((self.learner_count,), -torch.inf, dtype=torch.float64)
         self._best_weights: StateDict = {}
@@ -88,7 +93,7 @@ class Trainer:
 
     def _load_source(self, source: Checkpoint) -> None:
         """Start from the values of another run, and score them before anything is learned."""
-        settings, env_spec, env = self._settings, self.plan.env_spec, self.env
+        settings, env_spec, env = self._settings, self.plan.eval_env_spec, self.env
         if wrapper_state := load_source(source, self.collector.agent, env_spec, settings):
             env.load_state_dict(
                 env.state_dict() | prefix_keys(wrappers=env.get_wrapper_state() | wrapper_state)

@@ -31,6 +31,6 @@ def test_looping_greedy_policy_is_diagnosed_and_the_advice_works():
     results = [train(env=TimedCorridor, steps=10_000, seed=seed).result for seed in range(6)]
     diagnoses = [result["diagnosis"] for result in results if result["greedy_return"] == 0]
     assert diagnoses and all(
-        "--gamma 0.9 --alpha-visits 0." in diagnosis["gamma-high"] for diagnosis in diagnoses
+        "--gamma 0.9 --alpha-visits 0" in diagnosis["gamma-high"] for diagnosis in diagnoses
     )
     assert train(env=TimedCorridor, steps=10_000, seeds=6, gamma=0.9, alpha_visits=0).scores.min() > 0.9

@@ -1,0 +1,227 @@
+"""Plain Gymnasium classes for the corpus of diagnosis.py. qtorch has no model of any of them."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Problem(gymnasium.Env):
+    """A subclass defines `start`, `advance`, `observe`, and `select_action`, a near-optimal policy."""
+
+    action_space, horizon = spaces.Discrete(2), 10**9
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        self.start()
+        return self.observe(), {}
+
+    def step(self, action):
+        reward, terminated = self.advance(action)
+        self.time += 1
+        return self.observe(), float(reward), bool(terminated), self.time >= self.horizon, {}
+
+    def sample_index(self, count):
+        return int(self.np_random.random() * count)
+
+
+class Cue(Problem):
+    """The last step pays for the action that the first observation names."""
+
+    def __init__(self, length=4, is_visible=False):
+        self.length, self.is_visible = length, is_visible
+        self.observation_space = spaces.MultiDiscrete([length + 2, 3])
+
+    def start(self):
+        self.cue = self.sample_index(2)
+
+    def advance(self, action):
+        return self.time == self.length and action == self.cue, self.time == self.length
+
+    def observe(self):
+        return np.array([self.time, self.cue if self.is_visible or not self.time else 2])
+
+    def select_action(self):
+        return self.cue
+
+
+class Echo(Problem):
+    """Each step pays for naming the symbol of `lag` steps ago."""
+
+    observation_space, action_space, horizon = spaces.Discrete(4), spaces.Discrete(4), 20
+
+    def __init__(self, lag=1):
+        self.lag = lag
+
+    def start(self):
+        self.symbols = [self.sample_index(4)] * (1 + self.lag)
+
+    def advance(self, action):
+        self.symbols.append(self.sample_index(4))
+        return action == self.symbols.pop(0), False
+
+    def observe(self):
+        return self.symbols[-1]
+
+    def select_action(self):
+        return self.symbols[0]
+
+
+class Puck(Problem):
+    """Keep a puck on an unstable ridge. Each step pays 1."""
+
+    horizon = 60
+
+    def __init__(self, shows_velocity=True):
+        self.observation_space = spaces.Box(-2, 2, (1 + shows_velocity,), np.float32)
+
+    def start(self):
+        self.position, self.velocity = self.np_random.uniform(-0.2, 0.2), self.np_random.uniform(-0.1, 0.1)
+
+    def advance(self, action):
+        self.position += self.velocity
+        self.velocity += 0.04 * self.position + 0.12 * (action - 0.5)
+        return 1, abs(self.position) > 1
+
+    def observe(self):
+        return np.float32([self.position, self.velocity][: self.observation_space.shape[0]])
+
+    def select_action(self):
+        return int(self.position + 4 * self.velocity < 0)
+
+
+class Lock(Problem):
+    """Only `length` right actions in a row pay 1. A wrong one ends the episode and pays `consolation`."""
+
+    def __init__(self, length=16, consolation=0.0):
+        self.length, self.consolation = length, consolation
+        self.observation_space = spaces.Discrete(length + 1)
+
+    def start(self):
+        pass
+
+    def advance(self, action):
+        if action != self.select_action():
+            return self.consolation, True
+        return self.time == self.length - 1, self.time == self.length - 1
+
+    def observe(self):
+        return self.time
+
+    def select_action(self):
+        return self.time * 7 % 5 % 2
+
+
+class Deposit(Problem):
+    """The first action takes 1 now, or 2 after `delay` steps."""
+
+    def __init__(self, delay=20):
+        self.delay, self.observation_space = delay, spaces.Discrete(delay + 2)
+
+    def start(self):
+        pass
+
+    def advance(self, action):
+        return (
+            (1, True)
+            if self.time == action == 0
+            else (2 * (self.time == self.delay), self.time == self.delay)
+        )
+
+    def observe(self):
+        return self.time
+
+    def select_action(self):
+        return 1
+
+
+class Factory(Problem):
+    """Action 0 earns the square of the level, with noise. Action 1 costs 1 and probably raises the level."""
+
+    observation_space, horizon = spaces.Discrete(4), 30
+
+    def start(self):
+        self.level = 0
+
+    def advance(self, action):
+        self.level = min(3, self.level + (action and self.np_random.random() < 0.4))
+        return -1 if action else 0.5 + self.level**3 / 9 + self.np_random.normal(0, 0.3), False
+
+    def observe(self):
+        return int(self.level)
+
+    def select_action(self):
+        return int(self.level < 3)
+
+
+class Sorter(Problem):
+    """Each step pays for comparing the first two of `size` random digits or real numbers."""
+
+    horizon = 10
+
+    def __init__(self, size=4, is_discrete=True):
+        self.size, self.is_discrete = size, is_discrete
+        self.observation_space = (
+            spaces.MultiDiscrete([10] * size) if is_discrete else spaces.Box(0, 10, (size,))
+        )
+
+    def start(self):
+        self.features = (10 * self.np_random.random(self.size)).astype(
+            int if self.is_discrete else np.float32
+        )
+
+    def advance(self, action):
+        reward = action == self.select_action()
+        self.start()
+        return reward, False
+
+    def observe(self):
+        return self.features
+
+    def select_action(self):
+        return int(self.features[0] > self.features[1])
+
+
+class Shop(Problem):
+    """Order 0, 2, 4 or 6 items for a random demand. Orders and stock cost money."""
+
+    observation_space, action_space, horizon = spaces.Discrete(13), spaces.Discrete(4), 20
+
+    def start(self):
+        self.stock = 0
+
+    def advance(self, action):
+        stock = min(12, self.stock + 2 * action)
+        self.stock = max(0, stock - self.sample_index(5))
+        return 3 * (stock - self.stock) - 2 * action - 3 * (action > 0) - 0.3 * self.stock, False
+
+    def observe(self):
+        return int(self.stock)
+
+    def select_action(self):
+        return 3 * (self.stock < 2)
+
+
+class Room(Problem):
+    """Walk from a random cell to the center. Each step costs 1, and `slip` of the moves are random."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, size=9, slip=0.0):
+        self.size, self.slip, self.horizon = size, slip, 6 * size
+        self.observation_space = spaces.Discrete(size * size)
+
+    def start(self):
+        self.cell = [self.sample_index(self.size), self.sample_index(self.size)]
+
+    def advance(self, action):
+        axis, is_forward = divmod(self.sample_index(4) if self.np_random.random() < self.slip else action, 2)
+        self.cell[axis] = min(max(self.cell[axis] + 2 * is_forward - 1, 0), self.size - 1)
+        return -1, self.cell == [self.size // 2] * 2
+
+    def observe(self):
+        return self.cell[0] * self.size + self.cell[1]
+
+    def select_action(self):
+        axis = int(self.cell[0] == self.size // 2)
+        return 2 * axis + (self.cell[axis] < self.size // 2)
