@@ -130,6 +130,7 @@ def _plot_curves(axes: plots.Axes, checkpoint: Checkpoint, learner_count: int) -
     curves, greedy = checkpoint.curves, _get_line(checkpoint.curves, "exact/return", "greedy/return")
     label = "greedy, exact" if "exact/return" in curves else "greedy, sampled"
     lines = {label: greedy, "exploring": _get_line(curves, "exploring/return")}
+    lines = {name: line for name, line in lines.items() if len(line.x)}  # a game has no exploring return
     levels: dict[str, float | None] = {}
     with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):  # unfinished, or edited
         result = json.loads((checkpoint.directory / RESULT).read_bytes())

@@ -40,7 +40,7 @@ def escape_label(label: object) -> str:
 
 
 def create_figure(columns: int = 1, title: str = "") -> tuple[Figure, list[Axes]]:
-    figure = Figure((5.6 * columns, 4.6), dpi=110, layout="constrained")
+    figure = Figure((max(7, 5.6 * columns), 4.6), dpi=110, layout="constrained")
     figure.suptitle(escape_label(title))
     return figure, list(figure.subplots(1, columns, squeeze=False).flat)
 

@@ -114,9 +114,10 @@ class StateRenderer:
             self._states = select_ranked_states(frames[-1].action, frames[-1].visits, _RANKED_STATE_COUNT)
         shown = np.ma.masked_invalid([self._get_values(each)[self._states] for each in frames]).compressed()
         low, high = (shown.min(), shown.max()) if len(shown) else (1, 1)
-        divide, style = (np.geomspace, ",.0f") if of_visits else (np.linspace, ".4g")
-        self._scale = divide(low, high if high > low else low + (abs(low) or 1), 257)
-        ticks = [format(tick, style) for tick in self._scale[::-64]]
+        high = high if high > low else low + (abs(low) or 1)
+        self._scale = (np.geomspace if of_visits else np.linspace)(low, high, 257)
+        digit_count = 3 + int(math.log10(max(-low, high) / (high - low)))  # more for a narrow range
+        ticks = [f"{float(f'{tick:.{digit_count}g}'):,.10g}" for tick in self._scale[::-64]]
         self._scale_axis = Axis("visits" if of_visits else "value (max Q)", ticks)
 
     def _get_values(self, frame: Frame) -> np.ndarray:
