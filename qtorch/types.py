@@ -102,9 +102,7 @@ class StepBuffers(NamedTuple):
         """Check a user's actions, because kernels index with them. `source` starts the message."""
         shape = self.action.shape
         if not isinstance(action, Tensor) or action.shape != shape or action.is_floating_point():
-            actual = (
-                f"{action.dtype} {list(action.shape)}" if torch.is_tensor(action) else type(action).__name__
-            )
+            actual = f"{action.dtype} {[*action.shape]}" if torch.is_tensor(action) else type(action).__name__
             raise UsageError(f"{source} {actual}; actions are an integer tensor [L, N] = {list(shape)}")
         for value in map(int, action.aminmax()):
             if not 0 <= value < self.action_count:
@@ -119,30 +117,20 @@ class StepBuffers(NamedTuple):
 
 
 def create_step_buffers(
-    shape: tuple[int, int],
-    observations: Observations,
-    action_count: int,
-    masks: Tensor | None,
-    device: torch.device,
+    shape: tuple[int, int], space: Observations, action_count: int, masks: Tensor | None, device: torch.device
 ) -> StepBuffers:
-    def create_buffer(dtype: torch.dtype, *trailing_shape: int) -> Tensor:
-        return torch.zeros(*shape, *trailing_shape, dtype=dtype, device=device)
-
-    def create_observation_buffer() -> Tensor:
-        if observations.finite:
-            return create_buffer(torch.int64)
-        return create_buffer(torch.float32, len(observations.low))
-
+    indices = torch.zeros(shape, dtype=torch.int64, device=device)
+    observation = indices if space.finite else torch.zeros(*shape, len(space.low), device=device).float()
     return StepBuffers(
-        observation=create_observation_buffer(),
-        mask_index=create_buffer(torch.int64),
-        action=create_buffer(torch.int64),
-        previous_observation=create_observation_buffer(),
-        reward=create_buffer(torch.float32),
-        next_observation=create_observation_buffer(),
-        next_mask_index=create_buffer(torch.int64),
-        terminated=create_buffer(torch.bool),
-        done=(done := create_buffer(torch.bool)),
+        observation=observation.clone(),
+        mask_index=indices.clone(),
+        action=indices.clone(),
+        previous_observation=observation.clone(),
+        reward=indices.float(),
+        next_observation=observation.clone(),
+        next_mask_index=indices.clone(),
+        terminated=indices.bool(),
+        done=(done := indices.bool()),
         episode_end=done,
         masks=masks,
         action_count=action_count,
@@ -325,9 +313,7 @@ class EnvSpec:
 
     @property
     def action_labels(self) -> list[str]:
-        return [*self.action_names] or [
-            str(self.actions.decode(action)) for action in range(self.actions.size)
-        ]
+        return [*self.action_names] or [str(self.actions.decode(x)) for x in range(self.actions.size)]
 
 
 def prefix_keys(**states: Mapping[str, Tensor]) -> StateDict:
@@ -340,12 +326,9 @@ def select_prefix(state: Mapping[str, Tensor], name: str) -> StateDict:
     return {key.removeprefix(f"{name}."): value for key, value in state.items() if key.startswith(f"{name}.")}
 
 
-def select_wrapper_state(wrapper_state: Mapping[str, Tensor], learner: int | None) -> StateDict:
-    """Return one learner's part of `VectorEnv.get_wrapper_state()`, each [1, ...]; all of it for None."""
-    return {
-        name: tensor if learner is None or len(tensor) == 1 else tensor[learner : learner + 1]
-        for name, tensor in wrapper_state.items()
-    }
+def select_learner(state: Mapping[str, Tensor], learner: int | None) -> StateDict:
+    """From [L, ...], or [1, ...] if all learners share it, to one learner's [1, ...]; all of it for None."""
+    return {name: x if learner is None or len(x) == 1 else x[learner, None] for name, x in state.items()}
 
 
 def copy_state(destination: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:

@@ -27,7 +27,7 @@ class AgentDefinition:
     # Defaults never depend on the number of learners.
     get_defaults: Callable[[Overrides, EnvSpec], dict[str, Any]]
     # The learners in one job of a sweep on the CPU, and on a tensor environment.
-    get_stack_size: Callable[[Settings, EnvSpec], int]
+    get_stack_size: Callable[[Settings, EnvSpec], int] = lambda settings, _: max(1, 4096 // settings.num_envs)
     # Raises UsageError for settings with which it cannot learn.
     validate: Callable[[Settings, EnvSpec], None] = lambda settings, env_spec: None
     # Takes the complete settings, and returns further defaults, for which it may step the environment.

@@ -32,9 +32,7 @@ def _build_agent(agent_class: Callable[..., Agent], setup: Setup) -> Agent:
     if not all(torch.is_tensor(value) for value in (*weights.values(), *agent.state_dict().values())):
         raise UsageError(f"{name}: weights() and state_dict() must be flat dictionaries of tensors")
     if not weights or any(tensor.shape[:1] != (setup.learners,) for tensor in weights.values()):
-        raise UsageError(
-            f"{name}: the first axis of each tensor in weights() must be L; add it with tensor[None]"
-        )
+        raise UsageError(f"{name}: the first axis of each tensor in weights() must be L; add it with x[None]")
     return agent
 
 
@@ -44,9 +42,7 @@ def _build_q_function(agent_class: Callable[..., Agent], setup: Setup, weights: 
     agent = _build_agent(agent_class, replace(setup, settings=settings))
     expected = agent.weights()
     if {name: x.shape for name, x in expected.items()} != {name: x.shape for name, x in weights.items()}:
-        raise UsageError(
-            "the stored weights do not match this agent class; pass the class that trained the run"
-        )
+        raise UsageError("the stored weights do not match this agent class; pass the run's own class")
     copy_state(expected, weights)
     return agent.q_values
 
@@ -63,17 +59,6 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     }
 
 
-def define_user_agent(agent_class: Callable[..., Agent]) -> AgentDefinition:
-    return AgentDefinition(
-        format_object_name(agent_class),
-        AGENT_GROUPS,
-        partial(_build_agent, agent_class),
-        partial(_build_q_function, agent_class),
-        _get_defaults,
-        get_stack_size=lambda settings, env_spec: max(1, 2**12 // settings.num_envs),
-    )
-
-
 def register_agent(definition: AgentDefinition) -> None:
     AGENTS[definition.name] = definition
 
@@ -81,7 +66,8 @@ def register_agent(definition: AgentDefinition) -> None:
 def get_agent_definition(agent: Any) -> AgentDefinition:
     """`agent` is a registered name, or a class that implements the Agent protocol."""
     if callable(agent):
-        return define_user_agent(agent)
+        builders = partial(_build_agent, agent), partial(_build_q_function, agent)
+        return AgentDefinition(format_object_name(agent), AGENT_GROUPS, *builders, _get_defaults)
     if agent not in AGENTS:
         raise UsageError(f"--agent must be one of {', '.join(AGENTS)}, or file.py:Class, not {agent[:80]!r}")
     return AGENTS[agent]

@@ -3,10 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from qtorch.agents.definition import AgentFactory
-from qtorch.agents.registry import get_agent_definition
 from qtorch.api.stored_settings import load_stored_env
-from qtorch.config.schema import ENVIRONMENT_SETTINGS, Overrides, format_flag, parse_settings
+from qtorch.config.schema import ENVIRONMENT_SETTINGS, format_flag, parse_settings
 from qtorch.errors import UsageError
 from qtorch.evaluation.failures import FailureLog
 from qtorch.evaluation.scoring import describe_optimum, describe_scores, score_q_function
@@ -16,32 +14,17 @@ from qtorch.kernels.random import derive_seed
 from qtorch.offline.environment import EnvAdapter
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.storage.run_directory import PathLike
-from qtorch.training.custom_code import find_code_settings, load_code, require_named_code
-from qtorch.types import StateDict
+from qtorch.training.custom_code import load_agent_factory
+from qtorch.types import StateDict, select_learner
 
 
-def load_agent_factory(checkpoint: Checkpoint, overrides: Overrides) -> AgentFactory:
-    """`overrides` names the caller's own agent and network again, if the run was trained with them."""
-    stored = checkpoint.overrides
-    names = find_code_settings(overrides, ["policy"])
-    require_named_code(stored, names, checkpoint.directory, ["policy"])
-    code = load_code({name: overrides[name] for name in names})
-    definition = get_agent_definition(code.get("agent", stored["agent"]))
-    return AgentFactory(
-        definition, definition.create_settings(stored), checkpoint.observations, checkpoint.actions, code
-    )
-
-
-def load_weights(
-    checkpoint: Checkpoint, factory: AgentFactory, learner: int | None, best: bool, device: str
-) -> StateDict:
+def load_weights(checkpoint: Checkpoint, learner: int | None, best: bool, device: str = "cpu") -> StateDict:
     """Return one learner's weights, each [1, ...], or with `learner` None those of all."""
     require_device(device)
     if learner is not None:
-        FailureLog(factory.settings.seeds, checkpoint.failures).require_learner(learner)
-    selection = slice(None) if learner is None else slice(learner, learner + 1)
-    weights = checkpoint.read_weights(best)
-    return {name: tensor[selection].to(device, copy=learner is not None) for name, tensor in weights.items()}
+        FailureLog(checkpoint.overrides.get("seeds", 1), checkpoint.failures).require_learner(learner)
+    weights = select_learner(checkpoint.read_weights(best), learner)
+    return {name: tensor.to(device, copy=learner is not None) for name, tensor in weights.items()}
 
 
 def load(
@@ -58,7 +41,7 @@ def load(
     """
     checkpoint = Checkpoint(run)
     factory = load_agent_factory(checkpoint, parse_settings({"agent": agent, "network": network}))
-    weights = load_weights(checkpoint, factory, learner, best, device)
+    weights = load_weights(checkpoint, learner, best, device)
     return Policy(factory, weights, checkpoint.read_masks(), checkpoint.read_wrapper_state(learner))
 
 
@@ -82,13 +65,11 @@ def evaluate(
     options, checkpoint = parse_settings({"episodes": episodes, "seed": seed}), Checkpoint(run)
     env_spec, merged = load_stored_env(checkpoint, overrides)
     factory = load_agent_factory(checkpoint, overrides)
-    weights = load_weights(checkpoint, factory, learner, best, device)
+    weights = load_weights(checkpoint, learner, best, device)
     failures = FailureLog(factory.settings.seeds, checkpoint.failures) if learner is None else FailureLog(1)
     default_count = factory.settings.final_episodes if learner is None else None
-    episode_count, seed = options.get("episodes", default_count or 100), derive_seed(options["seed"], 3)
-    settings = replace(
-        factory.definition.create_settings(merged), device=device, final_episodes=episode_count
-    )
+    count, seed = options.get("episodes", default_count or 100), derive_seed(options["seed"], 3)
+    settings = replace(factory.definition.create_settings(merged), device=device, final_episodes=count)
     result = {"env": env_spec.name, "learners": failures.learner_count, "failures": failures.reasons}
     with limit_torch_threads(1):
         if checkpoint.is_from_log:
@@ -98,11 +79,8 @@ def evaluate(
                 policy, settings, seed, checkpoint.notes["fallback_action"]
             )
         else:
-            q_function = create_q_function(factory, weights)
-            wrapper_state = checkpoint.read_wrapper_state(learner)
-            metrics, exact_evaluator = score_q_function(
-                env_spec, settings, q_function, seed, wrapper_state, failures
-            )
+            q_function, state = create_q_function(factory, weights), checkpoint.read_wrapper_state(learner)
+            metrics, exact_evaluator = score_q_function(env_spec, settings, q_function, seed, state, failures)
     result["env_args"] = {key: str(value) for key, value in env_spec.arguments.items()}
     result |= checkpoint.get_warning() | describe_optimum(env_spec, exact_evaluator)
-    return result | describe_scores(metrics, episode_count)
+    return result | describe_scores(metrics, count)

@@ -1,6 +1,5 @@
 """`qtorch.show`: a stored run as text, images and tables, or several runs on one plot."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -11,7 +10,7 @@ from typing import Any
 from gymnasium.error import DependencyNotInstalled
 from PIL.Image import Image
 
-from qtorch.api.loading import load, load_agent_factory, load_weights
+from qtorch.api.loading import load, load_weights
 from qtorch.api.stored_settings import load_stored_env
 from qtorch.config.schema import Settings, parse_settings
 from qtorch.envs.gymnasium_env import isolate_global_generators
@@ -26,7 +25,8 @@ from qtorch.reporting.offline_summary import show_offline_run
 from qtorch.reporting.state_images import StateRenderer
 from qtorch.reporting.tables import format_policy, write_q_table
 from qtorch.storage.checkpoint import Checkpoint
-from qtorch.storage.run_directory import RESULT, PathLike, create_directory, create_subdirectory
+from qtorch.storage.run_directory import PathLike, create_directory, create_subdirectory
+from qtorch.training.custom_code import load_agent_factory
 from qtorch.types import Curves
 
 _FRAME_MILLISECONDS, _CONTINUOUS_FRAME_MILLISECONDS = 300, 80
@@ -39,8 +39,7 @@ def show(*runs: PathLike, out: PathLike | None = None, **options: Any) -> str:
     """
     if not runs:
         raise UsageError("show needs at least one run")
-    checkpoints = [Checkpoint(Path(run).expanduser()) for run in runs]
-    directory = None if out is None else Path(out).expanduser()
+    checkpoints, directory = list(map(Checkpoint, runs)), None if out is None else Path(out).expanduser()
     if len(runs) > 1:
         return "\n".join(_compare_runs(checkpoints, directory))
     with limit_torch_threads(1):
@@ -61,8 +60,7 @@ def _show_run(
 ) -> Iterator[str]:
     overrides = parse_settings(options)
     env_spec, merged = load_stored_env(checkpoint, overrides)
-    factory = load_agent_factory(checkpoint, overrides)
-    weights = load_weights(checkpoint, factory, learner, best, "cpu")
+    factory, weights = load_agent_factory(checkpoint, overrides), load_weights(checkpoint, learner, best)
     policy = Policy(factory, weights, checkpoint.read_masks(), checkpoint.read_wrapper_state(learner))
     settings = replace(factory.definition.create_settings(merged), device="cpu", workers=False)
     history = ValueHistory(env_spec, settings)
@@ -106,10 +104,8 @@ def _show_run(
 
 def _render_with_gymnasium(env_overrides: dict[str, Any], settings: Settings, policy: Policy) -> list[Image]:
     """Return no images if the environment cannot render."""
-    with (
-        suppress(DependencyNotInstalled, ImportError, NotImplementedError),
-        isolate_global_generators(settings.seed),
-    ):
+    render_errors = (DependencyNotInstalled, ImportError, NotImplementedError)
+    with suppress(*render_errors), isolate_global_generators(settings.seed):
         if (env := create_renderable_env(env_overrides)) is not None:
             with closing(env):
                 return animations.render_episode(policy.restore_wrappers(env), settings, policy)
@@ -121,19 +117,14 @@ def _get_line(curves: Curves, *tags: str) -> plots.Line:
     return plots.Line.from_points(next((curves[tag] for tag in tags if tag in curves), []))
 
 
-def _get_optimum(curves: Curves) -> float:
-    """The gap is the optimum minus the return, so the environment need not be solved again."""
-    return curves["exact/return"][-1][1] + curves["exact/gap"][-1][1]
-
-
 def _plot_curves(axes: plots.Axes, checkpoint: Checkpoint, learner_count: int) -> None:
     curves, greedy = checkpoint.curves, _get_line(checkpoint.curves, "exact/return", "greedy/return")
     label = "greedy, exact" if "exact/return" in curves else "greedy, sampled"
     lines = {label: greedy, "exploring": _get_line(curves, "exploring/return")}
     lines = {name: line for name, line in lines.items() if len(line.x)}  # a game has no exploring return
     levels: dict[str, float | None] = {}
-    with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):  # unfinished, or edited
-        result = json.loads((checkpoint.directory / RESULT).read_bytes())
+    with suppress(ValueError, TypeError, LookupError, AttributeError):  # unfinished, or edited
+        result = checkpoint.read_result()
         if (optimum := result.get("optimal_return")) is None:
             levels["solved"] = result.get("threshold")
         else:
@@ -149,7 +140,7 @@ def _plot_curves(axes: plots.Axes, checkpoint: Checkpoint, learner_count: int) -
 def _compare_runs(checkpoints: Sequence[Checkpoint], directory: Path | None) -> Iterator[str]:
     """Only the stored curves are read, so no environment is needed."""
     names = {each.directory: each.directory.resolve().name for each in checkpoints}
-    greedy, exploring, rows = {}, {}, []
+    greedy, exploring, rows, optima = {}, {}, [], []
     for checkpoint in checkpoints:
         path, curves, stored = checkpoint.directory, checkpoint.curves, checkpoint.overrides
         if checkpoint.is_from_log:
@@ -159,7 +150,8 @@ def _compare_runs(checkpoints: Sequence[Checkpoint], directory: Path | None) -> 
         exploring[name] = _get_line(curves, "exploring/return")
         last_point = [f"{line.x[-1]:,.0f}", f"{line.y[-1]:.5g}"] if len(line.x) else ["-", "-"]
         rows.append([name, stored["agent"], stored["env"], *last_point])
-    optima = [_get_optimum(each.curves) for each in checkpoints if "exact/gap" in each.curves]
+        if "exact/gap" in curves:  # the optimum minus the return
+            optima.append(curves["exact/return"][-1][1] + curves["exact/gap"][-1][1])
     levels = {"optimum": optima[0]} if optima and math.isclose(min(optima), max(optima), rel_tol=1e-5) else {}
     figure, axes = plots.create_figure(2)
     plots.plot_lines(axes[0], greedy, "environment steps", "return", "greedy", levels)

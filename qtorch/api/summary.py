@@ -26,32 +26,17 @@ def create_result(trainer: Trainer | LogTrainer, curves: Curves, frames: Sequenc
         "train_seconds": trainer.seconds,
         "failures": trainer.failures.reasons,
     }
-    return result | (
-        _describe_interaction(trainer, curves, frames)
-        if isinstance(trainer, Trainer)
-        else _describe_log(trainer)
-    )
-
-
-def _describe_log(trainer: LogTrainer) -> dict[str, Any]:
-    plan = trainer.plan
-    result = {"data": plan.settings.data} | trainer.outcome.result
-    if plan.adapter is None:
-        return result
-    result |= {"env": plan.settings.env, "unknown_states": trainer.unknown_state_count}
-    result |= describe_optimum(plan.adapter.env_spec, trainer.exact_evaluator)
-    return result | describe_scores(trainer.final_metrics, plan.settings.final_episodes or 1)
+    if isinstance(trainer, LogTrainer):
+        return result | trainer.result
+    return result | _describe_interaction(trainer, curves, frames)
 
 
 def _describe_interaction(trainer: Trainer, curves: Curves, frames: Sequence[Frame]) -> dict[str, Any]:
     settings, env_spec, schedule = trainer.plan.settings, trainer.plan.env_spec, trainer.collector.schedule
+    batching = "in batches" if env_spec.is_batched else "as tensors"
     result: dict[str, Any] = {
         "env": settings.env,
-        "stepped": "through Gymnasium"
-        if env_spec.uses_gymnasium
-        else "in batches"
-        if env_spec.is_batched
-        else "as tensors",
+        "stepped": "through Gymnasium" if env_spec.uses_gymnasium else batching,
         "backend": trainer.collector.backend_name,
         "num_envs": settings.num_envs,
         "eval_steps": trainer.evaluator.step_count,

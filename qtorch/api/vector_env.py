@@ -25,10 +25,8 @@ class BatchedEnv:
         env_spec = add_memory(env_spec) if settings.memory else env_spec
         self.observation_space, self.action_count = env_spec.observations, env_spec.actions.size
         time_limit, device = settings.max_episode_steps or env_spec.time_limit, torch.device(settings.device)
-        request = EnvRequest(
-            settings.seeds, settings.num_envs, time_limit, settings.seed, device, settings.workers
-        )
-        self._env = env_spec.build(request)
+        shape = (settings.seeds, settings.num_envs)
+        self._env = env_spec.build(EnvRequest(*shape, time_limit, settings.seed, device, settings.workers))
         self._step = bind_step(self._env)
 
     @property

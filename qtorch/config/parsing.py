@@ -19,6 +19,7 @@ from qtorch.errors import UsageError, report_file_errors, require_at_most, sugge
 Parser = Callable[[Any], Any]
 _OTHER_ROLES = ("next_state", "terminated", "truncated", "episode", "step", "propensity", "allowed_actions")
 COLUMN_ROLES = ("state", "action", "reward", *_OTHER_ROLES)
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
 # What cannot be done without the code that a setting names: load the policy, build the environment, or train.
 type CodeUse = Literal["policy", "environment", "training"]
@@ -89,27 +90,19 @@ def make_number_parser(low: float = -1e30, high: float = 1e30, *, above: bool = 
     return make_parser(f"a number {span}", lambda x: float(str(x)), lambda x: minimum <= x <= high)
 
 
-def make_choice_parser(*names: str) -> Parser:
-    return make_parser(f"one of {', '.join(names)}", parse_name, lambda name: name in names)
+def make_choice_parser(*names: str, allows_code: bool = False) -> Parser:
+    expected = ", ".join([*names, *["file.py:Name or module:Name"] * allows_code])
+    return make_parser(f"one of {expected}", parse_name, lambda x: x in names or (allows_code and is_code(x)))
 
 
-def make_code_parser(*built_in_names: str) -> Parser:
-    expected = ", ".join([*built_in_names, "file.py:Name or module:Name"])
-    parse_built_in = make_parser(expected, parse_name, lambda name: name in built_in_names)
-    return lambda value: value if is_code(value) else parse_built_in(value)
-
-
-def parse_name(value: Any) -> str:
-    return str(value).strip().lower().replace("_", "-")
+def parse_name(value: Any) -> Any:
+    """Normalize a built-in name. Custom code stays as it is."""
+    return value if is_code(value) else str(value).strip().lower().replace("_", "-")
 
 
 def is_code(value: Any) -> bool:
     """Return whether `value` is a class or a function, `module:Name`, or the placeholder of an object."""
     return callable(value) or is_object_name(value) or (isinstance(value, str) and ":" in value)
-
-
-def parse_name_or_code(value: Any) -> Any:
-    return value if is_code(value) else parse_name(value)
 
 
 def parse_list(value: Any) -> tuple[Any, ...]:
@@ -127,10 +120,6 @@ def is_object_name(value: Any) -> bool:
 
 def parse_names(value: Any) -> tuple[str, ...]:
     return tuple(str(x).strip() for x in parse_list(value.split(",") if isinstance(value, str) else value))
-
-
-def parse_boolean(value: Any) -> bool:
-    return bool(make_parser("true or false", parse_literal, lambda x: x in (True, False))(str(value)))
 
 
 def _convert_intervals(value: Any) -> tuple[tuple[float, float], ...]:
@@ -182,6 +171,8 @@ def read_text(path: Path, what: str) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
+parse_boolean = make_parser("true or false", lambda x: _BOOLEANS.get(str(x).lower()), lambda x: x is not None)
+parse_code = make_parser("file.py:Name or module:Name", parse_name, is_code)
 parse_count = make_integer_parser(1, 10**15)
 parse_fraction = make_number_parser(0, 1)
 parse_positive_fraction = make_number_parser(0, 1, above=True)

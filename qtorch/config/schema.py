@@ -9,7 +9,6 @@ from qtorch.config.parsing import (
     SettingInfo,
     declare_setting,
     make_choice_parser,
-    make_code_parser,
     make_integer_list_parser,
     make_integer_parser,
     make_number_parser,
@@ -23,6 +22,7 @@ from qtorch.config.parsing import (
 from qtorch.errors import UsageError, suggest_name
 
 EXPLORATIONS = ("count", "epsilon-greedy", "boltzmann")
+LOSSES = ("squared", "huber", "quantile")
 type Overrides = Mapping[str, Any]  # parsed settings by name: only those that a user or a file gave
 
 EPSILON_SETTINGS = ("epsilon_start", "epsilon_end", "epsilon_decay", "epsilon_fraction")
@@ -38,7 +38,7 @@ EPISODE_CAP = 1000  # the time limit where one is needed and the environment has
 class Settings:
     """A run's complete settings. `create_plan` resolves them."""
 
-    agent: str = declare_setting("table", parsing.parse_name_or_code, "problem",
+    agent: str = declare_setting("table", parsing.parse_name, "problem",
         "table|mlp|model|FILE.py:CLASS", "a Q-table (default), a DQN, Q-iteration on a counted model, "
         "or your own class", code="policy", inherited=True)
     agent_args: dict[str, Any] | None = declare_setting(None, parse_keywords, "problem", "KEY=VALUE",
@@ -148,7 +148,7 @@ class Settings:
     sweeps: int = declare_setting(20, make_integer_parser(1, 10**5), "model", "K",
         "Q-iteration sweeps in one planning round", requires="interaction")
 
-    network: str | None = declare_setting(None, make_code_parser(), "mlp", "FILE.py:CLASS",
+    network: str | None = declare_setting(None, parsing.parse_code, "mlp", "FILE.py:CLASS",
         "your own nn.Module, built as CLASS(observation_shape, action_count)", code="policy", inherited=True)
     memory: bool = declare_setting(False, parse_boolean, "mlp", "",
         "the network also sees a summary of the episode's observations and actions", requires="interaction",
@@ -164,7 +164,7 @@ class Settings:
     architecture: str = declare_setting("dueling", make_choice_parser("dueling", "plain"), "mlp",
         "dueling|plain", "plain has a linear head, and normalizes neither its inputs nor its layers",
         inherited=True)
-    loss: str = declare_setting("squared", make_code_parser("squared", "huber", "quantile"), "mlp",
+    loss: str = declare_setting("squared", make_choice_parser(*LOSSES, allows_code=True), "mlp",
         "squared|huber|quantile|FILE.py:FUNCTION", "the loss, called as FUNCTION(batch, online, target)",
         code="training", inherited=True)
     quantiles: int | None = declare_setting(None, make_integer_parser(1, 1024), "mlp", "K",
@@ -222,7 +222,7 @@ class Settings:
         requires="interaction")
     final_episodes: int | None = declare_setting(None, make_integer_parser(1, 10**6), "measurement", "K",
         "episodes in the final evaluation", requires="env")
-    baseline: str | None = declare_setting(None, make_code_parser(), "measurement", "FILE.py:FUNCTION",
+    baseline: str | None = declare_setting(None, parsing.parse_code, "measurement", "FILE.py:FUNCTION",
         "your own rule, from observation to action, to score beside the policy", code="training",
         requires="interaction")
     keep_episodes: bool = declare_setting(False, parse_boolean, "measurement", "",

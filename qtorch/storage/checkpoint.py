@@ -21,7 +21,7 @@ from qtorch.logs.labels import restore_spaces
 from qtorch.storage import run_directory as files
 from qtorch.storage.migrations import convert_checkpoint
 from qtorch.storage.run_directory import CHECKPOINT, CONFIG, MDP, RESULT, SWEEP, PathLike
-from qtorch.types import Curves, EnvSpec, StateDict, select_wrapper_state
+from qtorch.types import Curves, EnvSpec, StateDict, select_learner
 
 FORMAT, VERSION = "qtorch", 3
 _MAX_VERIFIED_BYTES = 2**26  # a smaller file is verified whole; a larger one, as its tensors are read
@@ -153,7 +153,7 @@ class Checkpoint(TensorFile):
         return self.read_tensor("masks") if "masks" in self.names else None
 
     def read_wrapper_state(self, learner: int | None) -> StateDict:
-        return select_wrapper_state(self.read_tensors("run.wrappers."), learner)
+        return select_learner(self.read_tensors("run.wrappers."), learner)
 
     def read_result(self) -> dict[str, Any]:
         """Return the contents of result.json, or nothing if it is absent or malformed."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -24,11 +23,9 @@ class Snapshot:
 class Observer:
     """Watches a training. Override the methods that you need, and do not modify the tensors."""
 
-    requires_transitions: ClassVar[bool] = False  # True for a subclass with `on_transition`
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls.requires_transitions = cls.on_transition is not Observer.on_transition
+    @property
+    def requires_transitions(self) -> bool:
+        return type(self).on_transition is not Observer.on_transition
 
     def on_start(self, settings: Settings, env_spec: EnvSpec) -> None:
         """Called before the first step, also of a resumed run, with the complete settings."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qtorch.evaluation.failures import FailureLog
+from qtorch.evaluation.scoring import describe_optimum, describe_scores
 from qtorch.inference.policy import Policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.random import derive_seed
@@ -27,9 +28,8 @@ class LogTrainer:
     def __init__(self, plan: Plan, observers: Sequence[Observer]) -> None:
         assert plan.dataset is not None
         self.plan, self._dataset, self.observers = plan, plan.dataset, [*observers]
-        self.step, self.failures = plan.settings.steps or 0, FailureLog(1)
+        self.step, self.failures, self.finished = plan.settings.steps or 0, FailureLog(1), False
         self.final_metrics: Metrics = {}
-        self.finished = False
 
     def run(self, should_stop: object = None) -> None:
         """A fit cannot be resumed, so it does not poll `should_stop`."""
@@ -41,10 +41,13 @@ class LogTrainer:
         with limit_torch_threads(settings.threads or 1):
             self.outcome = learn_from_log(self._dataset, factory, self._report_progress)
             self.seconds = time.perf_counter() - start_time
+            self.result = {"data": settings.data} | self.outcome.result
             if plan.adapter is not None:
-                self.final_metrics, self.exact_evaluator, self.unknown_state_count = plan.adapter.evaluate(
-                    self.create_policy(), settings, derive_seed(settings.seed, 1), self.fallback_action
-                )
+                arguments = (settings, derive_seed(settings.seed, 1), self.fallback_action)
+                self.final_metrics, evaluator, count = plan.adapter.evaluate(self.create_policy(), *arguments)
+                self.result |= {"env": settings.env, "unknown_states": count}
+                self.result |= describe_optimum(plan.adapter.env_spec, evaluator)
+                self.result |= describe_scores(self.final_metrics, settings.final_episodes or 1)
         metrics_by_step = {self.step: self.final_metrics}
         for tag, points in self.outcome.curves.items():
             for step, value, _ in points:
@@ -75,10 +78,6 @@ class LogTrainer:
     def state_dict(self) -> StateDict:
         weights, final = self.outcome.weights, self.final_metrics | {"score": self.scores}
         rewards = torch.from_numpy(self._dataset.reward).float()
-        return prefix_keys(
-            statistics={"min_rewards": rewards.min(), "max_rewards": rewards.max()},
-            weights=weights,
-            best=weights,
-            final=final,
-            schedule={"steps": torch.tensor([[self.step]])},
-        )
+        extremes = {"min_rewards": rewards.min(), "max_rewards": rewards.max()}
+        schedule = {"steps": torch.tensor([[self.step]])}
+        return prefix_keys(statistics=extremes, weights=weights, best=weights, final=final, schedule=schedule)

@@ -34,8 +34,8 @@ from qtorch.types import (
     Metrics,
     StateDict,
     prefix_keys,
+    select_learner,
     select_prefix,
-    select_wrapper_state,
 )
 
 _INITIAL_EPISODE_COUNT = 20
@@ -273,10 +273,8 @@ class Trainer:
     def create_policy(self, learner: int = 0, best: bool = False) -> Policy:
         self.failures.require_learner(learner)
         weights = self._best_weights if best and self._best_weights else self.collector.agent.weights()
-        learner_weights = {
-            name: tensor.detach()[learner : learner + 1].clone() for name, tensor in weights.items()
-        }
-        wrapper_state = select_wrapper_state(self.env.get_wrapper_state(), learner)
+        learner_weights = {name: x.detach().clone() for name, x in select_learner(weights, learner).items()}
+        wrapper_state = select_learner(self.env.get_wrapper_state(), learner)
         return Policy(self.plan.agent_factory, learner_weights, self.get_masks(), wrapper_state)
 
     def state_dict(self) -> StateDict:

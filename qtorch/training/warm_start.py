@@ -1,7 +1,7 @@
 """What a new run starts from: the values of another run (`--init`), or a log (`--demonstrations`)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qtorch.agents.definition import AgentFactory
-from qtorch.agents.registry import applies_to_agent, get_agent_definition
+from qtorch.agents.registry import applies_to_agent
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.agents.tabular.q_table import list_table_states
 from qtorch.config import schema
@@ -21,7 +21,7 @@ from qtorch.inference.policy import Policy, create_q_function, tabulate_q_functi
 from qtorch.logs.dataset import Dataset
 from qtorch.offline.environment import EXCLUDED_VALUE, EnvAdapter
 from qtorch.storage.checkpoint import Checkpoint
-from qtorch.training.custom_code import find_code_settings, require_named_code
+from qtorch.training.custom_code import find_code_settings, load_agent_factory, require_named_code
 from qtorch.training.schedules import expand_setting
 from qtorch.types import Agent, EnvSpec, KernelAgent, Setup, StateDict, Transition, copy_state
 
@@ -72,12 +72,6 @@ def _read_weights(source: Checkpoint, count: int, device: str) -> tuple[StateDic
     return {name: x[learners].to(device) for name, x in source.read_weights().items()}, learners
 
 
-def _create_factory(source: Checkpoint, code: Mapping[str, Any]) -> AgentFactory:
-    definition = get_agent_definition(code.get("agent", source.overrides["agent"]))
-    settings = definition.create_settings(source.overrides)
-    return AgentFactory(definition, settings, source.observations, source.actions, code)
-
-
 def load_source(source: Checkpoint, agent: Any, env_spec: EnvSpec, settings: Settings) -> StateDict:
     """Give the source's learners to the agent's in turn, and return their wrappers' state."""
     destination, adapter = agent.weights(), None
@@ -85,14 +79,12 @@ def load_source(source: Checkpoint, agent: Any, env_spec: EnvSpec, settings: Set
     if source.is_from_log:
         adapter = EnvAdapter(env_spec, source.observations, source.actions, vars(settings))
     has_seen_states = source.observations.source or env_spec.observations.source
-    if isinstance(agent, KernelAgent) and not (
-        has_seen_states or find_code_settings(source.overrides, ["policy"])
-    ):
-        factory, states = _create_factory(source, {}), list_table_states(env_spec.observations, settings)
+    is_built_in = not find_code_settings(source.overrides, ["policy"])
+    if isinstance(agent, KernelAgent) and is_built_in and not has_seen_states:
+        factory, states = load_agent_factory(source, {}), list_table_states(env_spec.observations, settings)
         if adapter is None:
-            q = tabulate_q_function(
-                create_q_function(factory, weights), states.to(settings.device), len(learners)
-            )
+            q_function = create_q_function(factory, weights)
+            q = tabulate_q_function(q_function, states.to(settings.device), len(learners))
         else:
             policy = Policy(factory, {name: x[:1] for name, x in weights.items()}, source.read_masks())
             q = adapter.create_q_function(policy, source.notes["fallback_action"])(states[None])[0]
@@ -118,7 +110,7 @@ def start_log_from_source(source: Checkpoint, factory: AgentFactory, log: Datase
     if not is_finite and "hidden" not in factory.settings.unused:
         create_q_function(factory, weights)  # refuses the weights of another network
         return replace(factory, initial_weights=weights)
-    q_function = create_q_function(_create_factory(source, factory.code), weights)
+    q_function = create_q_function(load_agent_factory(source, factory.code), weights)
     states = list_table_states(source.observations if is_finite else space, factory.settings)
     q = tabulate_q_function(q_function, states, 1)[0]
     if is_finite:  # the log's own states and actions follow the source's
