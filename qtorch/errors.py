@@ -1,6 +1,9 @@
 """The exceptions that qtorch raises, and the phrases that their messages share."""
 
 import csv
+import os
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -28,6 +31,13 @@ def suggest_name(name: str, known: Iterable[str]) -> str:
     if close := get_close_matches(name, names, n=1):
         return f"did you mean {close[0]}?"
     return f"choose from {', '.join(names)}" if names else "it takes none"
+
+
+def quote_argument(argument: Path | str) -> str:
+    """Quote one word of a command that the user can paste. cmd.exe knows only double quotes."""
+    if os.name == "posix":
+        return shlex.quote(str(argument))
+    return str(argument) if re.fullmatch(r"[\w.:/=+-]+", str(argument)) else f'"{argument}"'
 
 
 def require_at_most(quantity: str, size: int, limit: int, advice: str) -> None:

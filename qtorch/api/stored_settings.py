@@ -15,9 +15,8 @@ from qtorch.envs.fingerprint import is_same_fingerprint
 from qtorch.envs.gymnasium_env import index_seen_states
 from qtorch.envs.loading import is_map_file, load_env, refers_to_code
 from qtorch.envs.memory import add_memory
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, quote_argument
 from qtorch.mdp.finite_mdp import FiniteMDP
-from qtorch.reporting.console import quote_argument
 from qtorch.storage.checkpoint import Checkpoint, TensorFile
 from qtorch.storage.run_directory import CONFIG, EXTENSION, MDP, PathLike
 from qtorch.training import custom_code

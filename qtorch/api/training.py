@@ -14,10 +14,9 @@ from qtorch.api.recorder import Recorder
 from qtorch.api.stored_settings import format_code_flags, merge_config_file, open_resumed_run
 from qtorch.api.summary import create_result
 from qtorch.config.schema import Settings, parse_settings, serialize_settings
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, quote_argument
 from qtorch.evaluation.baselines import check_rule
 from qtorch.inference.policy import Policy
-from qtorch.reporting.console import quote_argument
 from qtorch.reporting.history import Frame, ValueHistory
 from qtorch.reporting.layouts import StateLayout
 from qtorch.storage import run_directory

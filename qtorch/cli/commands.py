@@ -16,10 +16,10 @@ from qtorch.api.stored_settings import format_code_flags
 from qtorch.api.trace import trace
 from qtorch.cli.play import play
 from qtorch.config.schema import Settings, serialize_settings
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, quote_argument
 from qtorch.experiments.registry import EXPERIMENTS, run_experiment
 from qtorch.reporting import console
-from qtorch.reporting.console import format_scores, print_lines, quote_argument
+from qtorch.reporting.console import format_scores, print_lines
 from qtorch.reporting.layouts import create_layout
 from qtorch.reporting.offline_summary import format_labelled_policy, format_offline_summary
 from qtorch.reporting.progress import ProgressObserver, show_progress

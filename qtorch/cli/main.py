@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from qtorch.cli import commands
 from qtorch.cli.parser import parse_arguments
-from qtorch.errors import UsageError
-from qtorch.reporting.console import escape_control_characters, quote_argument
+from qtorch.errors import UsageError, quote_argument
+from qtorch.reporting.console import escape_control_characters
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -1,9 +1,8 @@
 """Settings as a command line that can be pasted."""
 
-import shlex
-
 from qtorch.config.parsing import parse_list, parse_literal
 from qtorch.config.schema import FIELDS, Overrides, format_flag
+from qtorch.errors import quote_argument
 
 
 def format_command(command: str, overrides: Overrides) -> str:
@@ -20,4 +19,4 @@ def format_command(command: str, overrides: Overrides) -> str:
         for item in items:
             flag = format_flag(name).replace("--", "--no-" if value is False else "--")
             words += [flag] if isinstance(value, bool) else [flag, str(item)]
-    return shlex.join(words)
+    return " ".join(map(quote_argument, words))

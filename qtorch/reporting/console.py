@@ -1,11 +1,8 @@
 """Text for the terminal. Nothing here is parsed as markup, so users' text stays text."""
 
-import os
 import re
-import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 BASELINE_LABELS = {"random": "random policy", "constant": "best constant", "custom": "your rule"}
@@ -19,12 +16,6 @@ def escape_control_characters(text: object) -> str:
 
 def print_lines(*lines: object) -> None:
     print(*map(escape_control_characters, lines), sep="\n", flush=True)
-
-
-def quote_argument(path: Path | str) -> str:
-    if os.name == "posix":
-        return shlex.quote(str(path))
-    return str(path) if re.fullmatch(r"[\w.:/=+-]+", str(path)) else f'"{path}"'  # for cmd and PowerShell
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:

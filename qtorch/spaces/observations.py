@@ -4,7 +4,6 @@ __lazy_modules__ = ["torch"]  # the worker process of an environment does not ne
 
 import math
 import operator
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
@@ -15,7 +14,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, quote_argument
 
 _MAX_STATE_BITS = 40  # a discrete space with more than 2^40 states is encoded as a vector
 _MAX_LEVELS = 64  # an axis of an integer Box with more levels is numeric, not categorical
@@ -107,7 +106,7 @@ class Observations:
         leaves = list(_walk_leaves(space, []))
         if unsupported := [leaf for leaf in leaves if leaf[2] is None]:
             keys = [key for key in get_subspaces(space) if all(leaf[0][0] != key for leaf in unsupported)]
-            flags = " ".join(f"--observation-key {shlex.quote(str(key))}" for key in keys)
+            flags = " ".join(f"--observation-key {quote_argument(str(key))}" for key in keys)
             remedy = f"keep the supported entries, or some of them, with {flags}"
             remedy = remedy if keys else "convert them to Discrete or Box with --wrapper module:Class"
             raise UsageError(f"observations of type {unsupported[0][1]} are not supported; {remedy}")

@@ -19,8 +19,7 @@ import numpy as np
 import qtorch.sweeps.outputs as outputs
 from qtorch.api.stored_settings import format_code_flags, merge_config_file
 from qtorch.config.schema import format_flag, parse_settings
-from qtorch.errors import UsageError
-from qtorch.reporting.console import quote_argument
+from qtorch.errors import UsageError, quote_argument
 from qtorch.storage.run_directory import SWEEP, PathLike
 from qtorch.sweeps import grid, jobs, manifest
 from qtorch.sweeps.grid import Configuration, Job, VaryArgument

@@ -192,7 +192,7 @@ def test_train_py_prints_a_summary_on_an_ascii_terminal():
     assert (
         "< ^ ^ ^" in done.stdout
         and "0.74016" in done.stdout
-        and "tensorboard --logdir '? [red]'" in done.stdout
+        and "tensorboard --logdir '? [red]'" in done.stdout.replace('"', "'")
     )
     assert "\x1b" not in done.stdout
 

@@ -85,7 +85,9 @@ def test_every_transition_and_episode_equals_that_of_a_single_instance(factory, 
         scores = torch.rand(2, 4, 3, generator=generator) + env.buffers.get_mask(None)
         step = step_vector_env(env, scores.argmax(-1))
         for lane, episode in episodes.items():
-            state, action, reward, next_state, terminated, done, next_mask = (x[lane].tolist() for x in step)
+            state, action, reward, next_state, terminated, done, next_mask = (
+                x[lane].tolist() for x in step[:7]
+            )
             single.position, single.time = state + 10, len(episode)
             *expected, truncated, info = single.step(action)
             assert [next_state + 10, reward, terminated] == expected
