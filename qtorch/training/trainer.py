@@ -5,7 +5,6 @@ __lazy_modules__ = ["qtorch.training.warm_start"]
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -38,7 +37,6 @@ from qtorch.types import (
     select_prefix,
 )
 
-_INITIAL_EPISODE_COUNT = 20
 # Calls into a backend are about this long, so that signals and the progress display are served promptly.
 _CHUNK_SECONDS = 0.1
 
@@ -99,7 +97,6 @@ class Trainer:
                 env.state_dict() | prefix_keys(wrappers=env.get_wrapper_state() | wrapper_state)
             )
             env.reset(derive_seed(settings.seed, 6))
-        settings = replace(settings, final_episodes=settings.final_episodes or _INITIAL_EPISODE_COUNT)
         seed, failures = derive_seed(settings.seed, 1), FailureLog(self.learner_count)
         metrics = score_q_function(env_spec, settings, self._q_function, seed, wrapper_state, failures)[0]
         self.initial_scores = metrics.get("exact/return", metrics["greedy/return"])

@@ -72,6 +72,18 @@ def _read_weights(source: Checkpoint, count: int, device: str) -> tuple[StateDic
     return {name: x[learners].to(device) for name, x in source.read_weights().items()}, learners
 
 
+def _map_actions(source: Checkpoint, weights: StateDict, indices: list[int], action_count: int) -> StateDict:
+    """Return the weights with which the source's action i is `indices[i]` of `action_count`."""
+    if indices == list(range(action_count)):
+        return weights
+    if "hidden" not in source.overrides or find_code_settings(source.overrides, ["policy"]):
+        remedy = "only a built-in network or a table can be given other actions"
+        _require_equal(source, f"the actions {indices}", f"0 to {action_count - 1}", remedy)
+    network: Any = create_q_function(load_agent_factory(source, {}), weights)
+    network.body.head.map_actions(torch.tensor(indices), action_count)
+    return weights | {"network": torch.cat([x.flatten(1) for x in network.body.parameters()], 1)}
+
+
 def load_source(source: Checkpoint, agent: Any, env_spec: EnvSpec, settings: Settings) -> StateDict:
     """Give the source's learners to the agent's in turn, and return their wrappers' state."""
     destination, adapter = agent.weights(), None
@@ -91,13 +103,15 @@ def load_source(source: Checkpoint, agent: Any, env_spec: EnvSpec, settings: Set
             q = demote_untried_actions(q, q > EXCLUDED_VALUE)[None]
         destination["q"].unflatten(1, (-1, len(states))).copy_(q.unsqueeze(1))  # to each estimate
     else:
-        require_same_spaces(source, env_spec)
+        if adapter:
+            require_same_spaces(source, replace(env_spec, actions=source.actions))
+            weights = _map_actions(source, weights, adapter.action_indices.tolist(), env_spec.actions.size)
         network = {name: x for name, x in source.overrides.items() if FIELDS[name].inherited}
         remedy = f"use its settings, {network}"
         _require_equal(source, _describe_weights(weights), _describe_weights(destination), remedy)
         copy_state(destination, weights)
     if hasattr(agent, "start_fine_tuning"):
-        agent.start_fine_tuning(adapter.action_indices if adapter else None)
+        agent.start_fine_tuning()
     return {name: x if len(x) == 1 else x[learners] for name, x in source.read_wrapper_state(None).items()}
 
 
@@ -106,17 +120,18 @@ def start_log_from_source(source: Checkpoint, factory: AgentFactory, log: Datase
     weights, space = _read_weights(source, 1, "cpu")[0], factory.observations
     is_finite = space.finite and source.observations.finite and not source.observations.source
     if not is_finite:
-        require_same_spaces(source, factory)
+        require_same_spaces(source, replace(factory, actions=source.actions))
     if not is_finite and "hidden" not in factory.settings.unused:
+        weights = _map_actions(source, weights, list(range(source.actions.size)), log.actions.size)
         create_q_function(factory, weights)  # refuses the weights of another network
         return replace(factory, initial_weights=weights)
     q_function = create_q_function(load_agent_factory(source, factory.code), weights)
     states = list_table_states(source.observations if is_finite else space, factory.settings)
     q = tabulate_q_function(q_function, states, 1)[0]
-    if is_finite:  # the log's own states and actions follow the source's
-        masks, padding = source.read_masks(), (0, log.actions.size - q.shape[1], 0, space.size - len(q))
-        masks = pad(torch.ones_like(q, dtype=torch.bool) if masks is None else masks, padding)
-        q = demote_untried_actions(pad(q, padding), masks | ~masks.any(1, keepdim=True))
+    # The log's own actions and finite states follow the source's.
+    masks, padding = source.read_masks(), (0, log.actions.size - q.shape[1], 0, max(0, space.size - len(q)))
+    masks = pad(torch.ones_like(q, dtype=torch.bool) if masks is None else masks, padding)
+    q = demote_untried_actions(pad(q, padding), masks | ~masks.any(1, keepdim=True))
     rewards = torch.from_numpy(log.reward).float()
     factor = estimate_reward_scale(torch.stack(rewards.aminmax())[:, None], read_reward_range(source))
     return replace(factory, source_q=factor * q)

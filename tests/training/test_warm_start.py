@@ -209,5 +209,21 @@ def test_a_logs_network_keeps_its_values_when_the_environment_orders_the_actions
     assert observer.policies[0].q_values(states[0]).tolist() == pytest.approx(expected.tolist(), rel=1e-5)
     continued = train(init=source, data=log, steps=1, alpha=1e-9).policy().q_values(states[0])
     assert continued.tolist() == pytest.approx(source.policy().q_values(states[0]).tolist(), abs=1e-4)
-    with pytest.raises(qtorch.UsageError, match=r"3 actions.*4 actions"):
-        train(init=source, data=log | {"action": ["a", "b", "d"] * 10})
+    renamed = train(init=source, data=log | {"action": ["d", "b", "c"] * 10}, steps=1, alpha=1e-9)
+    expected = [*continued.tolist(), continued.mean().item()]  # a, b, c, and the new action d
+    assert renamed.policy().q_values(states[0]).tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_logs_network_learns_an_action_that_the_log_lacks():
+    class Bandit(gymnasium.Env):
+        observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(3)
+
+        def reset(self, *, seed=None, options=None):
+            return [0.5], {}
+
+        def step(self, action):
+            return [0.5], [1.0, 3.0, 2.0][action], True, False, {}
+
+    log = {"state": torch.linspace(0, 1, 100).numpy(), "action": [0, 2] * 50, "reward": [1, 2] * 50}
+    run = train(init=qtorch.train(data=log, steps=100, pessimism=1), env=Bandit, steps=600)
+    assert (run.result["initial_return"], run.result["greedy_return"]) == (2, 3)

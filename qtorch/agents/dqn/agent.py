@@ -91,8 +91,8 @@ class DqnAgent:
         is_periodic = self._settings.updates_per_step % self._settings.round_size == 0
         return is_built_in and is_periodic and self._step_count >= self._warmup_step_count
 
-    def start_fine_tuning(self, action_indices: Tensor | None) -> None:
-        self.learner.start_fine_tuning(action_indices)
+    def start_fine_tuning(self) -> None:
+        self.learner.start_fine_tuning()
 
     def scale_values(self, factor: Tensor) -> None:
         self.learner.scale_values(factor)

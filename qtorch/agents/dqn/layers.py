@@ -67,11 +67,17 @@ class Head(nn.Module):
         value, advantages = x.split_with_sizes((1, self.shape[0]), 2)
         return value.add(advantages, alpha=ADVANTAGE_WEIGHT)
 
-    def reorder_actions(self, order: Tensor) -> None:
-        """Give action i the outputs that action `order[i]` had."""
-        for rows in (self.weight, self.bias.mT):
-            actions = rows[:, self.shared_count :].unflatten(1, (len(order), -1))
-            actions.copy_(actions[:, order])
+    def map_actions(self, indices: Tensor, action_count: int) -> None:
+        """Make action i become `indices[i]` of `action_count`. Any other gets the mean of their outputs."""
+
+        def map_rows(rows: Tensor) -> Tensor:
+            actions = rows[:, self.shared_count :].unflatten(1, (len(indices), -1))
+            mapped = actions.mean(1, keepdim=True).repeat(1, action_count, 1, 1)
+            mapped[:, indices] = actions
+            return torch.cat([rows[:, : self.shared_count], mapped.flatten(1, 2)], 1)
+
+        self.weight.data, self.bias.data = map_rows(self.weight.data), map_rows(self.bias.data.mT).mT
+        self.shape = (action_count, *self.shape[1:])
 
     def rescale(self, factor: Tensor, shift: Tensor) -> None:
         """Make each output y become factor·y + shift. Both are [L, 1, 1]."""

@@ -205,14 +205,8 @@ class DqnLearner:
         self._loss_weight.copy_(inverse_scale.square() / (2 * self._setup.settings.batch_size))
 
     @torch.no_grad()
-    def start_fine_tuning(self, action_indices: Tensor | None = None) -> None:
-        """Call this after loading another run's weights, whose action i is `action_indices[i]` here."""
-        if action_indices is not None and (action_indices.diff() < 0).any():
-            if not isinstance(self.online.body, Mlp):
-                raise UsageError(
-                    "--init with --network needs a log whose actions are the environment's numbers"
-                )
-            self.online.body.head.reorder_actions(action_indices.argsort())
+    def start_fine_tuning(self) -> None:
+        """Call this after loading another run's weights."""
         # New input statistics would change the policy, so the source's get the weight of many samples.
         mean, scale = self.online.preprocessor.mean.double(), self.online.preprocessor.scale.double()
         sums = 1e12 * torch.stack([torch.ones_like(mean), mean, mean * mean + scale**-2])

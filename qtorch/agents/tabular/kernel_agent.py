@@ -57,7 +57,7 @@ class TabularAgent:
         table = self.q_function.table
         return {"q": table.values.view(len(self._lanes), -1, table.action_count)}
 
-    def start_fine_tuning(self, action_indices: Tensor | None = None) -> None:
+    def start_fine_tuning(self) -> None:
         """Call this after loading another run's values."""
         assert self.source is not None
         estimates = self.weights()["q"].unflatten(1, (-1, self.source.table.state_count))

@@ -240,7 +240,7 @@ class ModelAgent(TabularAgent):
             source=self.source,
         )
 
-    def start_fine_tuning(self, action_indices: Tensor | None = None) -> None:
+    def start_fine_tuning(self) -> None:
         """The behavior is optimistic in the states that the source never reached, whose actions all tie."""
         super().start_fine_tuning()
         q = self.weights()["q"]
