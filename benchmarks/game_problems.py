@@ -14,6 +14,13 @@ class RuleGame(gymnasium.Env):
     `list_outcomes(position, action)` returns (probability, next position or None, the mover's reward).
     """
 
+    step_caches: ClassVar = {}  # instances with equal arguments share one
+
+    def __new__(cls, *arguments, **options):
+        game = super().__new__(cls)
+        game.cached_steps = cls.step_caches.setdefault((cls, repr((arguments, options))), {})
+        return game
+
     def observe(self, position):
         return np.array(position[1:])
 
@@ -28,14 +35,14 @@ class RuleGame(gymnasium.Env):
         return self.describe(self.position)
 
     def step(self, action):
-        assert action in self.list_actions(self.position)
-        uniform = self.np_random.random()
-        for probability, position, reward in self.list_outcomes(self.position, action):  # noqa: B007
-            if (uniform := uniform - probability) < 0:
-                break
-        self.position = position or self.position
-        observation, info = self.describe(self.position)
-        return observation, reward, position is None, False, info
+        if (key := (self.position, action)) not in self.cached_steps:
+            assert action in self.list_actions(self.position)
+            outcomes = self.list_outcomes(*key)
+            self.cached_steps[key] = [(*each, *self.describe(each[1] or self.position)) for each in outcomes]
+        outcomes = self.cached_steps[key]
+        index = self.np_random.choice(len(outcomes), p=[each[0] for each in outcomes]) if outcomes[1:] else 0
+        _, self.position, reward, observation, info = outcomes[index]
+        return observation, reward, self.position is None, False, info
 
 
 class TicTacToe(RuleGame):

@@ -92,10 +92,10 @@ class Game(gymnasium.Wrapper):
 
     def _observe(self, observation: Any, info: dict, is_final: bool = False) -> tuple[Any, dict]:
         previous_player = self.player
-        if has_player(info) and info["player"] in (0, 1):
-            self.player = int(info["player"])
+        if np.isscalar(player := info.get("player")) and player in (0, 1):
+            self.player = int(player)
         elif not is_final:
-            raise UsageError(f'info["player"] is {info.get("player")!r:.40}, not 0 or 1; {_SUPPORTED}')
+            raise UsageError(f'info["player"] is {player!r:.40}, not 0 or 1; {_SUPPORTED}')
         info = {**info, "discount_sign": 1.0 if self.player == previous_player else -1.0}
         if self._observes_mask:
             info.setdefault("action_mask", observation["action_mask"])
@@ -107,7 +107,7 @@ class Game(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         reward: Any
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if np.shape(reward) == (2,):
+        if not np.isscalar(reward) and np.shape(reward) == (2,):
             if abs(sum(reward)) > 1e-6 * abs(reward[0]):
                 raise UsageError(
                     f"the rewards {reward[0]:g} and {reward[1]:g} do not sum to zero; {_SUPPORTED}"
