@@ -36,9 +36,7 @@ class Transition(NamedTuple):
     terminated: Tensor  # do not bootstrap
     done: Tensor  # terminated or truncated
     next_mask: Tensor | None  # [L, N, A]: the actions allowed at next_observation
-    discount_sign: Any = (
-        1.0  # a factor of γ. In a game it is [L, N], and −1 where the other player moves next
-    )
+    discount_sign: Any = 1.0  # a factor of γ; in a game [L, N], and −1 where the other player moves next
 
 
 class TransitionBatch(NamedTuple):

@@ -98,7 +98,7 @@ def _show_run(
         duration = _FRAME_MILLISECONDS if env_spec.observations.finite else _CONTINUOUS_FRAME_MILLISECONDS
         animations.save_animation(episode, directory / "play.gif", duration)
     yield f"\nIn {directory}: {', '.join(sorted(path.name for path in directory.iterdir()))}"
-    if not episode:
+    if not episode and not env_spec.is_game:
         yield "play.gif needs the render mode rgb_array (for Gymnasium's environments, install pygame-ce)"
 
 

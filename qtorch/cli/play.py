@@ -22,13 +22,8 @@ def _format_observation(observation: Any) -> str:
     if isinstance(observation, Mapping):
         parts = {key: _format_observation(x) for key, x in observation.items() if key != "action_mask"}
         return "\n".join(text if len(parts) == 1 else f"{key}:\n{text}" for key, text in parts.items())
-    if (
-        isinstance(observation, np.ndarray)
-        and observation.shape[2:] == (2,)
-        and np.isin(observation, (0, 1)).all()
-    ):
-        cells = np.array([*".XO#"])[observation.astype(int) @ [1, 2]]
-        return "\n".join(map(" ".join, cells))
+    if getattr(observation, "shape", ())[2:] == (2,) and np.isin(observation, (0, 1)).all():
+        return "\n".join(map(" ".join, np.array([*".XO#"])[np.asarray(observation, int) @ [1, 2]]))
     return str(observation)
 
 
@@ -58,17 +53,15 @@ def play(run: str, second: bool = False, learner: int = 0, best: bool = False, *
         allowed = range(actions.size) if mask is None else np.flatnonzero(actions.flatten_mask(mask))
         choices = {labels[index]: int(index) for index in allowed}
         print_lines("", _render_text(game) or _format_observation(observation))
-        while (
-            text := input(f"Your move ({escape_control_characters(', '.join(choices))}): ").strip()
-        ) not in choices:
+        prompt = escape_control_characters(f"Your move ({', '.join(choices)}): ")
+        while (text := input(prompt).strip()) not in choices:
             print_lines(f"{text[:40]!r} is not a legal move.")
         return actions.decode(choices[text])
 
     with closing(get_constructor(env_spec).factory(settings["max_episode_steps"])) as game:
+        env = Opponent(policy.restore_wrappers(game), second, select_reply)
         try:
-            total = play_episode(
-                Opponent(policy.restore_wrappers(game), second, select_reply), read_move, seed
-            )
+            total = play_episode(env, read_move, seed)
         except EOFError:
             return print_lines("", "The input ended before the match did.")
         print_lines(_render_text(game), "You win." if total > 0 else "You lose." if total < 0 else "A draw.")
