@@ -290,6 +290,7 @@ class EnvSpec:
     is_batched: bool = False  # the user's own vector environment, whose steps cost as little as tensors'
     is_game: bool = False  # two players take turns, and each reward is that of the player who moved
     has_chance: bool = False  # whether a game's start or moves have random outcomes
+    game_length: float = 0  # the mean number of moves between two random players
     mdp: FiniteMDP | None = None
     # Whether terminating is a success: by final observation, [S]; always, [1]; or None if there is no goal.
     goals: Tensor | None = None

@@ -41,14 +41,14 @@ def _depends_on_player(samples: Samples) -> bool:
     return all(observed_count < count_pairs(generator.random(len(keys))) for _ in range(_PERMUTATION_COUNT))
 
 
-def _play_randomly(env: EncodedEnv, game: Game, action_count: int) -> tuple[list[Samples], set[float], int]:
-    """Return the masks, rewards and successors, the discount's signs, and the number of distinct starts."""
-    generator, first_players, starts, signs = np.random.default_rng(0), dict[bytes, int](), set(), set()
+def _play_randomly(env: EncodedEnv, game: Game, action_count: int) -> tuple[list[Samples], set[float], list]:
+    """Return the masks, rewards and successors, the discount's signs, and the start of each game."""
+    generator, first_players, starts, signs = np.random.default_rng(0), dict[bytes, int](), [], set()
     masks, rewards, successors = (defaultdict[Any, list](list) for _ in range(3))
     (observation, mask), is_shared, done = env.reset(0), False, True
     for index in range(_MAX_STEPS):
         key, player = np.asarray(observation).tobytes(), game.player
-        starts |= {(key, player)} if done else set()
+        starts += [(key, player)] * done
         is_shared |= first_players.setdefault(key, player) != player
         allowed = np.flatnonzero(mask & np.ones(action_count, bool))
         action = int(allowed[generator.integers(len(allowed))])
@@ -61,7 +61,7 @@ def _play_randomly(env: EncodedEnv, game: Game, action_count: int) -> tuple[list
         successors[key, action].append((player, terminated or (np.asarray(successor).tobytes(), sign)))
         if index == _MIN_STEPS and not is_shared:
             break
-    return [masks, rewards, successors], signs, len(starts)
+    return [masks, rewards, successors], signs, starts
 
 
 @isolate_global_generators(0)
@@ -70,12 +70,13 @@ def inspect_game(env_spec: EnvSpec) -> EnvSpec:
     with closing(game := Game(get_constructor(env_spec).factory(env_spec.time_limit))):
         masked, space = "action_mask" in game.reset(seed=0)[1], Observations.of(game.observation_space)
         env = EncodedEnv(EnvConstructor(lambda _: game, space, env_spec.actions, masked), None)
-        samples, signs, start_count = _play_randomly(env, game, env_spec.actions.size)
+        samples, signs, starts = _play_randomly(env, game, env_spec.actions.size)
     if -1 not in signs:  # the player never changes, so any opponent is a part of the environment
         return replace(env_spec, is_game=False)
     wrapper = partial(Game, appends_player=any(map(_depends_on_player, samples)))
     outcomes = (set(pairs) for each in samples for pairs in each.values())
-    has_chance = start_count > 1 or any(len(pairs) > len(dict(pairs)) for pairs in outcomes)
+    has_chance = len(set(starts)) > 1 or any(len(pairs) > len(dict(pairs)) for pairs in outcomes)
     space = Observations.of(wrapper(game.env).observation_space)
     env_spec = wrap_instances(env_spec, wrapper, observations=space, masked=masked, is_game=True)
-    return replace(env_spec, has_chance=has_chance, render_modes=())
+    length = sum(map(len, samples[0].values())) / len(starts)
+    return replace(env_spec, has_chance=has_chance, game_length=length, render_modes=())

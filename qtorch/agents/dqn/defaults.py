@@ -24,6 +24,7 @@ _MAX_UPDATE_FACTOR = 3000
 _ROUND_COLUMNS = 2048  # of observations, summed over the updates of a round
 _EXPLORATION_UPDATES = 2500  # while ε falls
 _FINE_TUNING_ALPHA_FRACTION = 0.25
+_RANDOM_MOVES_PER_GAME = 4.5
 _IMAGE_DEFAULTS = {"hidden": (128,), "batch_size": 64, "alpha": 0.002, "epsilon_end": 0.01, "max_regret": 0.5}
 
 
@@ -64,6 +65,8 @@ def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: 
     """With few updates, each must propagate values further. With many, old policies' data limits them."""
     if "n_step" in overrides or "init" in overrides:  # a source's values have already propagated
         return {}
+    if env_spec.is_game:
+        return {"n_step": min(max(round(env_spec.game_length / 7), 1), 10)}
     if "episodes" in overrides:  # the budget has no known length in steps
         return {"n_step": 3}
     n_step = round(min(_interpolate(update_count, 20, 20, 10), max(update_count / 2, 10)))
@@ -71,6 +74,19 @@ def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: 
         return {"n_step": n_step}
     steady_n_step = 1 if "n_step_end" in overrides else round(_interpolate(update_count, 20, 10, 4))
     return {"n_step": n_step, "n_step_end": 1, "steady_n_step": steady_n_step}
+
+
+def _get_game_defaults(defaults: dict[str, Any], game_length: float) -> dict[str, Any]:
+    """An opponent seeks out the worst value, so a game needs more exploration and less noisy updates."""
+    changes = {
+        "next_value": "double",  # a cap is pessimistic for one player, and so optimistic for the other
+        "epsilon_end": round(min(_RANDOM_MOVES_PER_GAME / game_length, 0.6), 3),
+        "hold": 1,
+        "batch_size": max(defaults["batch_size"], 256),
+    }
+    if channels := defaults.get("channels"):
+        changes |= {"channels": (32, *channels[1:]), "updates_per_step": 0.5}
+    return changes | ({"alpha": 0.004} if defaults["hidden"] else {})
 
 
 def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
@@ -112,8 +128,9 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     defaults |= _get_network_defaults(overrides, env_spec, 1 if is_tabulated else update_count)
     if overrides.get("exploration") == "count":
         defaults |= {"epsilon_end": 0.2, "epsilon_fraction": 0.6, "explore_rewards": 0}
-    if env_spec.is_game:  # a cap is pessimistic for one player, and so optimistic for the other
-        defaults |= {"next_value": "double", "epsilon_end": 0.3, "hold": 1}
+    if env_spec.is_game:
+        defaults |= _get_game_defaults(defaults, env_spec.game_length)
+        defaults |= {} if "episodes" in overrides else {"replay_size": min(steps, max_replay_size)}
     if "init" in overrides:
         alpha = _FINE_TUNING_ALPHA_FRACTION * defaults["alpha"]
         defaults |= {"alpha": alpha, "explore_rewards": 0, "warmup": max(100, steps * 3 // 100)}
