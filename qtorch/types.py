@@ -198,7 +198,10 @@ class AgentKernel(Protocol):
     def act(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         """Write `buffers.action`."""
 
-    def learn(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None: ...
+    def compute_updates(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
+        """Read the transitions. Without `init`, it writes only each lane's own elements, as `act` does."""
+
+    def apply_updates(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None: ...
 
 
 @runtime_checkable
@@ -207,7 +210,7 @@ class KernelAgent(Protocol):
 
     kernel: AgentKernel
     q_function: Any  # a live QFunction that is also a kernel
-    td_errors: Tensor  # [L, N], written by `kernel.learn`
+    td_errors: Tensor  # [L, N], written by `kernel.compute_updates`
 
     def get_step_limit(self) -> int:
         """Return how many vector steps may run before the next `finish_steps`."""

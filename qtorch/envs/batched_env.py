@@ -183,8 +183,11 @@ class _Instance:
             encoded = [space.encode(each, strict=False) for each in observation[self._export(lanes)]]
             buffer[lanes] = self._convert(np.array(encoded))
         else:
-            leaves = (reduce(operator.getitem, path, observation) for path in space.paths)
-            values = self._arrays.hstack([self._read(leaf, "the observation", -1) for leaf in leaves])[lanes]
+            leaves = [
+                self._read(reduce(operator.getitem, x, observation), "the observation", -1)
+                for x in space.paths
+            ]
+            values = (leaves[0] if len(leaves) == 1 else self._arrays.hstack(leaves))[lanes]
             low, high = self._low, self._high
             if values.shape[1] != len(low) or not ((low <= values) & (values <= high)).all():
                 raise UsageError(f"an observation is outside its space, {self._env.single_observation_space}")

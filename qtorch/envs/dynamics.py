@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -26,20 +26,23 @@ Hand = tuple[int, bool]  # its sum, and whether an ace in it counts as 11
 
 
 class FiniteDynamics(NamedTuple):
-    """Samples from a FiniteMDP. Outcome k of action a in state s is at the flat index (s·A + a)·K + k."""
+    """Samples from a FiniteMDP.
 
-    successors: Tensor  # 2·next_state + terminated, so that one read gives both
-    rewards: Tensor
-    reward_noise: Tensor | None
-    outcome_cdf: Tensor
+    Each state-action pair has one record, which a step reads from one or two cache lines: the K cumulative
+    probabilities, then 2·next_state + terminated for each outcome, then the K rewards.
+    """
+
+    records: Tensor  # int32, [S·A, 3·K]
+    float_records: Tensor  # a view of them
+    reward_noise: Tensor | None  # [S·A, K]
     outcome_count: Static
     outcome_search_depth: Static
     action_count: Static
     starts: Tensor
     start_cdf: Tensor
+    start_search_depth: Static
     start_count: int
     has_single_start: bool
-    start_search_depth: Static
     observations: Tensor | None
 
     def sample_start(self, counter: Value) -> Value:
@@ -48,65 +51,60 @@ class FiniteDynamics(NamedTuple):
         return to_index(gather(self.starts, index))
 
     def step(self, state: Value, action: Value, counter: Value) -> tuple[Value, Value, Value]:
-        first = (state * self.action_count + action) * self.outcome_count
-        bits = sample_bits(counter, 1)
-        outcome = first + sample_categorical(
-            self.outcome_cdf, first, self.outcome_count, self.outcome_search_depth, bits
-        )
-        reward, successor = gather(self.rewards, outcome), to_index(gather(self.successors, outcome))
+        pair, count, bits = state * self.action_count + action, self.outcome_count, sample_bits(counter, 1)
+        record = 3 * count * pair
+        outcome = sample_categorical(self.records, record, count, self.outcome_search_depth, bits)
+        successor = to_index(gather(self.records, record + outcome + count))
+        reward = gather(self.float_records, record + outcome + 2 * count)
         if self.reward_noise is not None:
-            reward = reward + gather(self.reward_noise, outcome) * sample_normal(counter, 2)
+            reward = reward + gather(self.reward_noise, pair * count + outcome) * sample_normal(counter, 2)
         return successor >> 1, reward, (successor & 1) == 1
 
     def observe(self, state: Value) -> Value:
-        if self.observations is not None:
-            return gather(self.observations, state)
-        return state
+        return state if self.observations is None else gather(self.observations, state)
 
 
 def _compute_cdf(probabilities: Tensor, relevant: Tensor) -> tuple[Tensor, int]:
     """Return the CDF along the last axis and its search depth; 0 if the `relevant` rows are all uniform."""
-    count = probabilities.shape[-1]
-    if bool(((probabilities[relevant] * count - 1).abs() < 1e-9).all()):
-        return torch.zeros(0), 0
-    totals = probabilities.cumsum(-1)
-    return (totals / totals[..., -1:] * SAMPLE_RANGE).round(), (count - 1).bit_length()
+    count, totals = probabilities.shape[-1], probabilities.cumsum(-1)
+    is_uniform = ((probabilities[relevant] * count - 1).abs() < 1e-9).all()
+    cdf = (totals / totals[..., -1:] * SAMPLE_RANGE).round().int()
+    return cdf, 0 if is_uniform else (count - 1).bit_length()
 
 
 def _create_finite_dynamics(mdp: FiniteMDP, device: torch.device) -> FiniteDynamics:
-    def flatten(array: Tensor, dtype: torch.dtype) -> Tensor:
-        return array.to(dtype).contiguous().view(-1).to(device)
-
     arrays = (mdp.next_state, mdp.reward, mdp.terminated, mdp.reward_noise)
     stochastic = torch.stack([(x != x[..., :1]).any(-1) for x in arrays if x is not None]).any(0)
-    outcome_cdf, outcome_search_depth = _compute_cdf(mdp.probability, stochastic)
+    cdf, search_depth = _compute_cdf(mdp.probability, stochastic)
+    successors, reward_bits = (
+        (2 * mdp.next_state + mdp.terminated).int(),
+        mdp.reward.float().view(torch.int32),
+    )
+    records = torch.cat([cdf, successors, reward_bits], -1).flatten(0, 1).to(device)
     starts = mdp.start.nonzero()[:, 0]
     start_cdf, start_search_depth = _compute_cdf(mdp.start[starts], torch.tensor(True))
     return FiniteDynamics(
-        flatten(2 * mdp.next_state + mdp.terminated, torch.int32),
-        flatten(mdp.reward, torch.float32),
-        None if mdp.reward_noise is None else flatten(mdp.reward_noise, torch.float32),
-        flatten(outcome_cdf, torch.int32),
+        records,
+        records.view(torch.float32),
+        None if mdp.reward_noise is None else mdp.reward_noise.flatten().float().to(device),
         mdp.outcomes,
-        outcome_search_depth,
+        search_depth,
         mdp.actions,
-        flatten(starts, torch.int32),
-        flatten(start_cdf, torch.int32),
+        starts.int().to(device),
+        start_cdf.to(device),
+        start_search_depth,
         len(starts),
         len(starts) == 1,
-        start_search_depth,
-        None if mdp.observations is None else flatten(mdp.observations, torch.int64),
+        None if mdp.observations is None else mdp.observations.long().contiguous().to(device),
     )
 
 
 def create_finite_spec(mdp: FiniteMDP, **metadata: Any) -> EnvSpec:
     """`metadata` has fields of EnvSpec; the spaces default to plain indices."""
-    dynamics: dict[torch.device, FiniteDynamics] = {}
+    get_dynamics = cache(partial(_create_finite_dynamics, mdp))
 
     def build(request: EnvRequest) -> TensorEnv:
-        if request.device not in dynamics:
-            dynamics[request.device] = _create_finite_dynamics(mdp, request.device)
-        return TensorEnv(dynamics[request.device], fields["observations"], mdp.actions, request, mdp)
+        return TensorEnv(get_dynamics(request.device), fields["observations"], mdp.actions, request, mdp)
 
     observation_count = int(mdp.state_observations.max()) + 1
     fields: dict[str, Any] = {

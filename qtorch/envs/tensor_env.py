@@ -42,7 +42,6 @@ class TensorEnvKernel(NamedTuple):
     elapsed: Tensor  # [L, N]: steps since the reset
     counters: Tensor
     time_limit: int
-    masks: Tensor | None  # [S, A], by state
 
     def step(self, batch: Batch, buffers: StepBuffers) -> None:
         for lane in iterate_lanes(batch):
@@ -56,15 +55,15 @@ class TensorEnvKernel(NamedTuple):
             store(buffers.next_observation, lane, self.dynamics.observe(state))
             store(buffers.terminated, lane, terminated)
             store(buffers.done, lane, done)
-            if self.masks is not None:
+            if buffers.masks is not None:  # they are by state
                 store(buffers.next_mask_index, lane, state)
-            store(self.elapsed, lane, where(done, 0, elapsed))
+            store(self.elapsed, lane, elapsed * ~done)
             self.set_state(buffers, lane, where(done, self.dynamics.sample_start(counter), state))
 
     def set_state(self, buffers: StepBuffers, lane: Value, state: Value) -> None:
         store(self.state, lane, state)
         store(buffers.observation, lane, self.dynamics.observe(state))
-        if self.masks is not None:
+        if buffers.masks is not None:
             store(buffers.mask_index, lane, state)
 
 
@@ -86,12 +85,13 @@ class TensorEnv(VectorEnv):
         is_vector = isinstance(example, tuple)
         state = self.buffers.reward.new_zeros(*self._shape, len(example)) if is_vector else counters.clone()
         time_limit = request.time_limit or 2**62
-        self._kernel = TensorEnvKernel(dynamics, state, counters.clone(), counters, time_limit, masks)
-        self.kernel = self._kernel
+        self.kernel: TensorEnvKernel = TensorEnvKernel(
+            dynamics, state, counters.clone(), counters, time_limit
+        )
         self.reset(request.seed)
 
     def reset(self, seed: int, wrapper_state: StateDict | None = None) -> None:
-        kernel = self._kernel
+        kernel = self.kernel
         kernel.counters.copy_(create_counters(seed, self._shape, self._device))
         kernel.elapsed.zero_()
         kernel.set_state(self.buffers, None, kernel.dynamics.sample_start(kernel.counters))
@@ -103,14 +103,14 @@ class TensorEnv(VectorEnv):
         return None if self._mdp is None else self._mdp.observed_masks
 
     def state_dict(self) -> StateDict:
-        kernel = self._kernel
+        kernel = self.kernel
         return {"state": kernel.state, "elapsed": kernel.elapsed, "counters": kernel.counters}
 
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self.state_dict(), state)
         if self._mdp is not None:
-            require_indices("env.state", self._kernel.state, self._mdp.states)
-        self._kernel.set_state(self.buffers, None, load(self._kernel.state, None))
+            require_indices("env.state", self.kernel.state, self._mdp.states)
+        self.kernel.set_state(self.buffers, None, load(self.kernel.state, None))
 
     def close(self) -> None:
         """Tensors hold no resources."""

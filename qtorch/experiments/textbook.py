@@ -62,7 +62,7 @@ def _measure_training_return(report: Report, **settings: Any) -> float:
         collector = Collector(replace(plan, settings=stack), [stack], env, [], None)
         while collector.schedule.active.any():
             collector.run(10_000)
-        total += float(collector.statistics.kernel.return_sums.sum())
+        total += float(collector.statistics.return_sums.sum())
     return total / report.seeds / settings["episodes"]
 
 

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     first_learner: int
     stop_learner: int
     env_count: int
-    worker: int  # the index of the calling thread
+    lane_offset: int  # where a thread's share of a single learner's lanes starts; otherwise 0
     device: Any
 
 
@@ -34,15 +34,16 @@ def get_accumulator_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
 
 
-def _iterate_rows(first_row: int, stop_row: int, width: int, device: Any) -> Iterable[Value]:
+def _iterate_rows(first_row: int, stop_row: int, width: int, device: Any, offset: int = 0) -> Iterable[Value]:
     if IS_FUSED:
-        return range(first_row * width, stop_row * width)
+        return range(offset + first_row * width, offset + stop_row * width)
     return [torch.arange(stop_row * width, device=device).view(stop_row, -1)]
 
 
 def iterate_lanes(batch: Batch, width: int = 1) -> Iterable[Value]:
     """Yield flat indices into an [L, N·width] tensor. A loop finishes before the next one starts."""
-    return _iterate_rows(batch.first_learner, batch.stop_learner, batch.env_count * width, batch.device)
+    lane_count, offset = batch.env_count * width, batch.lane_offset * width
+    return _iterate_rows(batch.first_learner, batch.stop_learner, lane_count, batch.device, offset)
 
 
 def iterate_learners(batch: Batch) -> Iterable[Value]:
@@ -137,6 +138,11 @@ def scatter_max(table: Tensor, index: Value, value: Value) -> None:
         table.view(-1).scatter_reduce_(0, index.reshape(-1), value.to(table.dtype).reshape(-1), "amax")
 
 
+def add_to(buffer: Tensor, index: Value, value: Value) -> None:
+    """Add to the loop's own element."""
+    buffer.add_(value)
+
+
 def add_to_learner(counter: Tensor, learner: Value, value: Value) -> None:
     """Add every lane's value to its learner's element of `counter`, [L, 1]."""
     counter.add_(value.sum(1, keepdim=True))
@@ -188,7 +194,7 @@ sin, cos, exp, log, sqrt = torch.sin, torch.cos, torch.exp, torch.log, torch.sqr
 clip = torch.clamp  # one op, but NaN gives no bound
 
 # The primitives whose scalar form is another function, which the compiler substitutes.
-SCALAR_FORMS: dict[Any, Callable[..., Any]] = {clip: clamp, add_to_learner: scatter_add}
+SCALAR_FORMS: dict[Any, Callable[..., Any]] = {clip: clamp, add_to: scatter_add, add_to_learner: scatter_add}
 SCALAR_FORMS |= {load: getitem, gather: getitem, store: setitem, scatter: setitem}
 SCALAR_FORMS |= {to_float: np.float32, to_double: np.float64, to_index: np.int64}
 SCALAR_FORMS |= {sin: math.sin, cos: math.cos, exp: math.exp, log: math.log, sqrt: math.sqrt}

@@ -79,6 +79,10 @@ def sample_categorical(cdf: Tensor, offset: Value, count: int, search_depth: int
     if search_depth == 0:
         return (bits * count) >> 24
     index = bits & 0
+    if search_depth <= 2:  # counting has neither dependent reads nor branches
+        for category in range(count - 1):
+            index = index + (gather(cdf, offset + category) <= bits)
+        return index
     for level in range(search_depth):
         candidate = minimum(index + (1 << (search_depth - 1 - level)), count - 1)
         index = where(gather(cdf, offset + candidate - 1) <= bits, candidate, index)

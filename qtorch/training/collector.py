@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
-from qtorch.kernels.backends.interface import Backend
+from qtorch.kernels.backends.interface import Backend, StepRunner
 from qtorch.kernels.backends.selection import create_backend, create_training_backend
 from qtorch.kernels.discretizer import Discretizer, StateIndexer
 from qtorch.kernels.primitives import Batch
@@ -16,12 +16,11 @@ from qtorch.kernels.random import derive_seed
 from qtorch.training.callbacks import Observer
 from qtorch.training.episode_statistics import (
     EpisodeStatistics,
-    StatisticsKernel,
     VisitCounter,
-    create_visit_counter,
+    create_statistics,
 )
 from qtorch.training.plan import Plan
-from qtorch.training.schedules import Schedule, ScheduleKernel, expand_setting
+from qtorch.training.schedules import Schedule, create_schedule, expand_setting
 from qtorch.types import (
     AgentKernel,
     CapturableAgent,
@@ -36,35 +35,52 @@ from qtorch.types import (
     select_prefix,
 )
 
+type StepLoop = Callable[[int], None]  # takes the number of steps
+
 
 class _Kernels(NamedTuple):
     agent: AgentKernel | None  # None for an agent that is called through the Agent protocol
-    env: EnvKernel | None  # None on the Gymnasium backend
+    env: EnvKernel | None  # None if the environment is stepped on the host
     buffers: StepBuffers
-    statistics: StatisticsKernel
+    statistics: EpisodeStatistics
     visits: VisitCounter | None
-    schedule: ScheduleKernel
+    schedule: Schedule
+    completion_count: int = 1  # 0 or 1, as is the next: the parts that `run_between_host_steps` runs
+    action_count: int = 0
 
+    def act(self, batch: Batch) -> None:
+        if self.agent is not None:
+            self.agent.act(batch, self.buffers, self.schedule.rates)
 
-def _act(kernels: _Kernels, batch: Batch) -> None:
-    if kernels.agent is not None:
-        kernels.agent.act(batch, kernels.buffers, kernels.schedule.rates)
+    def step_lanes(self, batch: Batch) -> None:
+        if self.env is not None:
+            self.env.step(batch, self.buffers)
+        if self.agent is not None:
+            self.agent.compute_updates(batch, self.buffers, self.schedule.rates)
+        self.statistics.record(batch, self.buffers)
 
+    def update_learners(self, batch: Batch) -> None:
+        if self.agent is not None:
+            self.agent.apply_updates(batch, self.buffers, self.schedule.rates)
+        if self.visits is not None:
+            self.visits.record(batch, self.buffers)
+        self.schedule.advance(batch, self.buffers.episode_end)
 
-def _complete_step(kernels: _Kernels, batch: Batch) -> None:
-    if kernels.env is not None:
-        kernels.env.step(batch, kernels.buffers)
-    if kernels.agent is not None:
-        kernels.agent.learn(batch, kernels.buffers, kernels.schedule.rates)
-    kernels.statistics.record(batch)
-    if kernels.visits is not None:
-        kernels.visits.record(batch, kernels.buffers)
-    kernels.schedule.advance(batch)
+    def act_and_step_lanes(self, batch: Batch) -> None:
+        self.act(batch)
+        self.step_lanes(batch)
 
+    def take_step(self, batch: Batch) -> None:
+        self.act_and_step_lanes(batch)
+        self.update_learners(batch)
 
-def _take_step(kernels: _Kernels, batch: Batch) -> None:
-    _act(kernels, batch)
-    _complete_step(kernels, batch)
+    def run_between_host_steps(self, batch: Batch) -> None:
+        """One call, and one compilation, completes a step and selects the next one's actions."""
+        for _ in range(self.completion_count):
+            self.step_lanes(batch)
+            self.update_learners(batch)
+        for _ in range(self.action_count):
+            self.act(batch)
 
 
 class Collector:
@@ -78,67 +94,73 @@ class Collector:
         observers: Sequence[Observer],
         visit_indexer: StateIndexer | Discretizer | None,
     ) -> None:
-        self._settings = settings = plan.settings
-        self._env, self._stores_episodes = env, not (plan.env_spec.uses_gymnasium or plan.env_spec.is_batched)
+        self._env, settings, env_spec, buffers = env, plan.settings, plan.env_spec, env.buffers
         self._observers = [observer for observer in observers if observer.requires_transitions]
-        self.vector_step_count = 0
-        buffers, gamma = env.buffers, expand_setting(learner_configs, "gamma").float()
-        self._shape = (len(gamma), settings.num_envs)
+        self.vector_step_count, self.schedule = 0, create_schedule(learner_configs)
+        gamma, active = expand_setting(learner_configs, "gamma").float(), self.schedule.active
+        self._stores_episodes = not (env_spec.uses_gymnasium or env_spec.is_batched)
         self.setup = plan.agent_factory.create_setup(
-            gamma, create_backend(settings), buffers.masks is not None, plan.env_spec.is_game
+            gamma, create_backend(settings), buffers.masks is not None, env_spec.is_game
         )
-        self.agent = agent = plan.definition.build(self.setup)
-        self._kernel_agent = agent if isinstance(agent, KernelAgent) and not self._observers else None
-        is_capturable = isinstance(agent, CapturableAgent)
-        if settings.backend == "fused" and not (self._kernel_agent or is_capturable):
-            reason = "an observer with on_transition" if self._observers else f"--agent {settings.agent}"
-            raise UsageError(f"--backend fused does not support {reason}; use --backend auto")
-
-        self.schedule = Schedule(learner_configs, buffers.episode_end)
-        active, kernel_agent = self.schedule.active, self._kernel_agent
-        log_capacity = settings.keep_episodes * (
-            (settings.episodes or settings.steps or 0) + settings.num_envs
-        )
-        td_errors = None if kernel_agent is None else kernel_agent.td_errors
-        self.statistics = EpisodeStatistics(buffers, active, td_errors, log_capacity)
-        self.visits = (
-            None if visit_indexer is None else create_visit_counter(visit_indexer, plan.env_spec, active)
-        )
-        agent_kernel = None if kernel_agent is None else kernel_agent.kernel
-        kernels = _Kernels(
-            agent_kernel, env.kernel, buffers, self.statistics.kernel, self.visits, self.schedule.kernel
-        )
+        self.agent = plan.definition.build(self.setup)
+        self._kernel_agent = agent = self.agent if isinstance(self.agent, KernelAgent) else None
         backend = create_training_backend(settings, len(gamma))
-        self.backend_name = backend.name if kernel_agent or is_capturable else "eager"
-        self._run_steps = (self._bind_kernel_agent if kernel_agent else self._bind_agent)(backend, kernels)
+        self.backend_name = backend.name if agent or isinstance(self.agent, CapturableAgent) else "eager"
+        if settings.backend == "fused" and self.backend_name != "fused":
+            raise UsageError(f"--backend fused does not support --agent {settings.agent}; use --backend auto")
 
-    def _bind_kernel_agent(self, backend: Backend, kernels: _Kernels) -> Callable[[int], None]:
-        if kernels.env is not None:
-            return backend.bind(_take_step, kernels, self._shape, self.schedule.active).run
-        act, complete_step = (
-            backend.bind(kernel, kernels, self._shape).step for kernel in (_act, _complete_step)
-        )
+        self.statistics = create_statistics(settings, active, agent.td_errors if agent else None)
+        self.visits = None
+        if visit_indexer is not None:
+            visit_counts = buffers.action.new_zeros(visit_indexer.state_count, buffers.action_count)
+            self.visits = VisitCounter(visit_indexer, active, visit_counts)
+        recorders = (self.statistics, self.visits, self.schedule)
+        kernels = _Kernels(agent.kernel if agent else None, env.kernel, buffers, *recorders)
+        bind = self._bind_agent if not agent else self._bind_kernels if env.kernel else self._bind_host_env
+        self._run_steps = bind(backend, kernels, (len(gamma), settings.num_envs))
+
+    def _bind_kernels(self, backend: Backend, kernels: _Kernels, shape: tuple[int, int]) -> StepLoop:
+        settings = self.setup.settings
+        has_independent_lanes = not (settings.keep_episodes or settings.init)
+        step_lanes = has_independent_lanes and backend.bind_lanes(_Kernels.act_and_step_lanes, kernels, shape)
+        if not step_lanes:
+            return backend.bind(_Kernels.take_step, kernels, shape, self.schedule.active).run
+        update_learners = backend.bind(_Kernels.update_learners, kernels, shape).step
+
+        def take_step() -> None:
+            step_lanes()
+            update_learners()
+
+        return StepRunner(take_step).run
+
+    def _bind_host_env(self, backend: Backend, kernels: _Kernels, shape: tuple[int, int]) -> StepLoop:
         step_on_host = self._env.step_on_host
+        act, complete_step_and_act, complete_step = (
+            backend.bind(_Kernels.run_between_host_steps, _Kernels(*kernels[:-2], *counts), shape).step
+            for counts in ((0, 1), (1, 1), (1, 0))
+        )
 
         def run_steps(step_count: int) -> None:
-            for _ in range(step_count):
-                act()
+            act()
+            for _ in range(step_count - 1):
                 step_on_host()
-                complete_step()
+                complete_step_and_act()
+            step_on_host()
+            complete_step()
 
         return run_steps
 
-    def _bind_agent(self, backend: Backend, kernels: _Kernels) -> Callable[[int], None]:
+    def _bind_agent(self, backend: Backend, kernels: _Kernels, shape: tuple[int, int]) -> StepLoop:
         """For an agent that is called through the Agent protocol; the rest of the step is still a kernel."""
-        agent, env, buffers, schedule = self.agent, self._env, kernels.buffers, self.schedule
-        observers, statistics = self._observers, self.statistics
-        complete_step = self.setup.backend.bind(_complete_step, kernels, self._shape).step
+        agent, env, buffers = self.agent, self._env, kernels.buffers
+        schedule, statistics = self.schedule, self.statistics
+        complete_step = self.setup.backend.bind(_Kernels.take_step, kernels, shape).step
         can_capture = agent.can_capture if isinstance(agent, CapturableAgent) else None
-
-        copy = (lambda tensor: tensor) if can_capture and not observers else Tensor.clone
+        copy = (
+            (lambda tensor: tensor) if can_capture else Tensor.clone
+        )  # a user's agent may keep its arguments
 
         def take_step() -> None:
-            # The kernel may change these, and a user's agent may keep what it receives.
             alpha, epsilon, active = map(copy, (*schedule.rates, schedule.active))
             mask = None if buffers.masks is None else buffers.get_mask(None)
             action = agent.act(copy(buffers.observation), mask, epsilon)
@@ -148,35 +170,31 @@ class Collector:
                 buffers.set_action(action, f"{type(agent).__name__}.act returned")
             env.step_on_host()
             complete_step()
-            transition = buffers.copy_transition(copy)
-            for observer in observers:
-                observer.on_transition(transition, active)
-            if (errors := agent.learn(transition, alpha, epsilon)) is not None:
+            if (errors := agent.learn(buffers.copy_transition(copy), alpha, epsilon)) is not None:
                 statistics.record_errors(errors, active)
 
         replay_step = backend.capture(take_step, self.setup.dice.generator).step
-        is_on_device = kernels.env is not None and not observers
-
-        def run_steps(step_count: int) -> None:
-            for _ in range(step_count):
-                (replay_step if is_on_device and can_capture and can_capture() else take_step)()
-
-        return run_steps
+        if not (can_capture and kernels.env):
+            return StepRunner(take_step).run
+        return StepRunner(lambda: replay_step() if can_capture() else take_step()).run
 
     @torch.no_grad()
     def run(self, step_count: int) -> None:
         """Take `step_count` steps of every environment."""
-        agent = self._kernel_agent
+        agent, active = self._kernel_agent, self.schedule.active
         while step_count:
-            count = step_count if agent is None else min(step_count, agent.get_step_limit())
+            count = 1 if self._observers else min(step_count, agent.get_step_limit() if agent else step_count)
+            was_active = active.clone()
             self._run_steps(count)
             if agent is not None:
-                agent.finish_steps(count, self.schedule.active)
+                agent.finish_steps(count, active)
+            for observer in self._observers:
+                observer.on_transition(self._env.buffers.copy_transition(), was_active)
             self.vector_step_count, step_count = self.vector_step_count + count, step_count - count
 
     def flush(self) -> None:
-        if isinstance(self.agent, KernelAgent):
-            self.agent.flush(~self.schedule.stopped)
+        if self._kernel_agent is not None:
+            self._kernel_agent.flush(~self.schedule.stopped)
 
     def state_dict(self) -> StateDict:
         counters = {
@@ -189,12 +207,12 @@ class Collector:
             env=self._env.state_dict(),
             schedule=self.schedule.state_dict(),
             statistics=self.statistics.state_dict(),
-            visits={} if self.visits is None else self.visits.state_dict(),
+            visits={} if self.visits is None else {"visit_counts": self.visits.visit_counts},
         )
 
     def load_state_dict(self, state: StateDict) -> None:
         self.vector_step_count, generator = int(state["vector_step_count"]), self.setup.dice.generator
-        seed = derive_seed(self._settings.seed, 2, self.vector_step_count)
+        seed = derive_seed(self.setup.settings.seed, 2, self.vector_step_count)
         if state["generator"].shape == generator.get_state().shape:
             generator.set_state(state["generator"].cpu())
         else:  # another device type, with another kind of generator
@@ -209,9 +227,10 @@ class Collector:
         self.schedule.load_state_dict(select_prefix(state, "schedule"))
         self.statistics.load_state_dict(select_prefix(state, "statistics"))
         if self.visits is not None:
-            copy_state(self.visits.state_dict(), select_prefix(state, "visits"))
+            copy_state({"visits.visit_counts": self.visits.visit_counts}, state)
         if not self._stores_episodes and self.schedule.active.any():
             self._env.reset(seed)
-            self.statistics.discard_current_episodes()
+            self.statistics.current_returns.zero_()
+            self.statistics.current_lengths.zero_()
             if isinstance(self.agent, EpisodicAgent):
                 self.agent.mark_truncated()

@@ -4,15 +4,16 @@ Blocks follow from the budget alone; the trainer's *chunks* follow the clock and
 """
 
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qtorch.config.schema import Settings
 from qtorch.kernels.primitives import (
     Batch,
+    add_to,
     add_to_learner,
     get_accumulator_dtype,
     get_learner,
@@ -22,8 +23,6 @@ from qtorch.kernels.primitives import (
     maximum,
     store,
     to_float,
-    to_index,
-    where,
 )
 from qtorch.kernels.updates import compute_step_size
 from qtorch.types import Rates, StateDict, copy_state
@@ -36,99 +35,73 @@ _OBSERVING_FRACTION, _RAMP_FRACTION = 0.03, 0.05
 def expand_setting(learner_configs: Sequence[Settings], name: str) -> Tensor:
     """Return a setting for each learner, [L, 1], NaN where it is None. Each config has `seeds` learners."""
     device = torch.device(learner_configs[0].device)
-    values = [getattr(config, name) for config in learner_configs]
-    column = torch.tensor(
-        [torch.nan if x is None else x for x in values], dtype=get_accumulator_dtype(device)
-    )
-    return column.repeat_interleave(torch.tensor([each.seeds for each in learner_configs]))[:, None].to(
-        device
-    )
+    values = np.array([getattr(config, name) for config in learner_configs], float)
+    column = values.repeat([config.seeds for config in learner_configs]).reshape(-1, 1)
+    return torch.tensor(column, dtype=get_accumulator_dtype(device), device=device)
 
 
-class EpsilonDecay(NamedTuple):
-    start: Tensor
-    end: Tensor
-    factor: Tensor
+class Schedule(NamedTuple):
+    """Each tensor is [L, 1]. A learner that is not active has α = 0, which freezes it.
 
-    def compute_epsilon(self, learner: int, episodes: Tensor) -> Tensor:
-        epsilon = load(self.start, learner) * load(self.factor, learner) ** episodes
-        return to_float(maximum(epsilon, load(self.end, learner)))
+    `advance` is a kernel. The rates that follow the fraction of the budget are set between blocks.
+    """
 
-
-class ScheduleKernel(NamedTuple):
-    """What changes at every step. Except for `done`, each tensor is [L, 1]."""
-
-    done: Tensor
+    rates: Rates
+    step_size: Tensor  # α, as if the learner were active
     steps: Tensor
     episodes: Tensor
     active: Tensor
-    step_size: Tensor
-    rates: Rates
+    stopped: Tensor
+    alpha: Tensor  # this and the following fields are settings
+    alpha_end: Tensor
+    epsilon_start: Tensor
+    epsilon_end: Tensor
+    epsilon_fraction: Tensor
+    epsilon_decay: Tensor | None
+    step_budget: int
     episode_budget: int
-    decay: EpsilonDecay | None
+    ramp_fraction: float
 
-    def advance(self, batch: Batch) -> None:
+    def advance(self, batch: Batch, episode_end: Tensor) -> None:
         for lane in iterate_lanes(batch):
             learner = get_learner(batch, lane)
-            add_to_learner(
-                self.episodes, learner, to_index(load(self.done, lane) & load(self.active, learner))
-            )
+            add_to_learner(self.episodes, learner, load(episode_end, lane) & load(self.active, learner))
         for learner in iterate_learners(batch):
             was_active, episodes = load(self.active, learner), load(self.episodes, learner)
             active = was_active & (episodes < self.episode_budget)
-            store(self.steps, learner, load(self.steps, learner) + where(was_active, batch.env_count, 0))
+            add_to(self.steps, learner, was_active * batch.env_count)
             store(self.active, learner, active)
-            store(self.rates.alpha, learner, where(active, load(self.step_size, learner), 0.0))
-            if self.decay is not None:
-                store(self.rates.epsilon, learner, self.decay.compute_epsilon(learner, episodes))
-
-
-class Schedule:
-    """A learner that is not active has α = 0, which freezes it.
-
-    The rates that follow the fraction of the budget are set between blocks, by `refresh`.
-    """
-
-    def __init__(self, learner_configs: Sequence[Settings], done: Tensor) -> None:
-        """done: the environment's buffer, [L, N]."""
-        self._settings = settings = learner_configs[0]
-        expand = partial(expand_setting, learner_configs)
-        self._alpha, self._alpha_end = expand("alpha"), expand("alpha_end")
-        start, self._epsilon_fraction = expand("epsilon_start"), expand("epsilon_fraction")
-        self._epsilon = EpsilonDecay(start, expand("epsilon_end"), expand("epsilon_decay"))
-        self.steps, self.episodes = (torch.zeros_like(start, dtype=torch.int64) for _ in range(2))
-        self.active, self.stopped = (torch.zeros_like(start, dtype=torch.bool) for _ in range(2))
-        self.step_size, *rates = (torch.zeros_like(start, dtype=torch.float32) for _ in range(3))
-        self.rates = Rates(*rates)
-        decay = None if settings.epsilon_decay is None else self._epsilon
-        counters, episode_budget = (self.steps, self.episodes, self.active), settings.episodes or 2**62
-        self.kernel = ScheduleKernel(done, *counters, self.step_size, self.rates, episode_budget, decay)
-        self.refresh()
+            store(self.rates.alpha, learner, load(self.step_size, learner) * active)
+            if self.epsilon_decay is not None:
+                epsilon = load(self.epsilon_start, learner) * load(self.epsilon_decay, learner) ** episodes
+                store(
+                    self.rates.epsilon, learner, to_float(maximum(epsilon, load(self.epsilon_end, learner)))
+                )
 
     def get_spent_fraction(self) -> Tensor:
         """Return the fraction of each learner's budget that it has used, [L, 1]."""
-        spent = self.steps if self._settings.episodes is None else self.episodes
-        return spent.to(self._alpha.dtype) / (self._settings.episodes or self._settings.steps or 1)
+        if self.step_budget:
+            return self.steps.to(self.alpha.dtype) / self.step_budget
+        return self.episodes.to(self.alpha.dtype) / self.episode_budget
 
     def get_progress(self) -> float:
         """Return the spent fraction of the slowest active learner, or 1 if none is active."""
         return min(1.0, float(self.get_spent_fraction().where(self.active, 1).min()))
 
     def refresh(self) -> None:
-        spent = self.get_spent_fraction().clamp(max=1)
-        self.step_size.copy_(compute_step_size(self._alpha, self._alpha_end, spent))
-        if self._settings.init:
-            self.step_size.mul_(((spent - _OBSERVING_FRACTION) / _RAMP_FRACTION).clamp(0, 1))
-        if self.kernel.decay is None:
-            start, end, _ = self._epsilon
-            self.rates.epsilon.copy_(start + (end - start) * (spent / self._epsilon_fraction).clamp(max=1))
+        spent, start, end = self.get_spent_fraction().clamp(max=1), self.epsilon_start, self.epsilon_end
+        self.step_size.copy_(compute_step_size(self.alpha, self.alpha_end, spent))
+        if self.ramp_fraction:
+            self.step_size.mul_(((spent - _OBSERVING_FRACTION) / self.ramp_fraction).clamp(0, 1))
+        if self.epsilon_decay is None:
+            self.rates.epsilon.copy_(start + (end - start) * (spent / self.epsilon_fraction).clamp(max=1))
         else:
-            self.rates.epsilon.copy_(self._epsilon.compute_epsilon(0, self.episodes))
+            self.rates.epsilon.copy_(maximum(start * self.epsilon_decay**self.episodes, end))
         self._update_active()
 
     def stop(self, learners: Tensor) -> None:
         """Freeze `learners`, a mask [L], permanently."""
-        self.stopped |= learners[:, None].to(self.stopped.device)
+        self.stopped.logical_or_(learners[:, None].to(self.stopped.device))
         self._update_active()
 
     def _update_active(self) -> None:
@@ -142,6 +115,23 @@ class Schedule:
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self.state_dict(), state)
         self._update_active()
+
+
+def create_schedule(learner_configs: Sequence[Settings]) -> Schedule:
+    settings, names = (
+        learner_configs[0],
+        ("alpha", "alpha_end", "epsilon_start", "epsilon_end", "epsilon_fraction"),
+    )
+    values: dict[str, Any] = {name: expand_setting(learner_configs, name) for name in names}
+    dtypes = [torch.float32] * 3 + [torch.int64] * 2 + [torch.bool] * 2
+    alpha, epsilon, *state = (torch.zeros_like(values["alpha"], dtype=dtype) for dtype in dtypes)
+    values["epsilon_decay"] = settings.epsilon_decay and expand_setting(learner_configs, "epsilon_decay")
+    values |= {"step_budget": settings.steps or 0, "episode_budget": settings.episodes or 2**62}
+    schedule = Schedule(
+        Rates(alpha, epsilon), *state, **values, ramp_fraction=_RAMP_FRACTION * bool(settings.init)
+    )
+    schedule.refresh()
+    return schedule
 
 
 def get_block_end(vector_step_count: int, settings: Settings) -> int:

@@ -84,18 +84,16 @@ class Trainer:
         self._best_scores = torch.full((self.learner_count,), -torch.inf, dtype=torch.float64)
         self._best_weights: StateDict = {}
         self.final_metrics: Metrics = {}
-        self.seconds = 0.0
+        self.seconds = self._start_time = 0.0
         self._block_progress, self._block_end = 0.0, get_block_end(0, settings)
-        self._checked_totals = self._logged_totals = self._get_totals()
-        self._logged_step_count, self._logged_seconds = 0.0, 0.0
+        self._logged_totals, self._logged_step_count, self._logged_seconds = self._get_totals(), 0.0, 0.0
 
     def _load_source(self, source: Checkpoint) -> None:
         """Start from the values of another run, and score them before anything is learned."""
         settings, env_spec, env = self._settings, self.plan.eval_env_spec, self.env
         if wrapper_state := load_source(source, self.collector.agent, env_spec, settings):
-            env.load_state_dict(
-                env.state_dict() | prefix_keys(wrappers=env.get_wrapper_state() | wrapper_state)
-            )
+            wrappers = env.get_wrapper_state() | wrapper_state
+            env.load_state_dict(env.state_dict() | prefix_keys(wrappers=wrappers))
             env.reset(derive_seed(settings.seed, 6))
         seed, failures = derive_seed(settings.seed, 1), FailureLog(self.learner_count)
         metrics = score_q_function(env_spec, settings, self._q_function, seed, wrapper_state, failures)[0]
@@ -137,64 +135,63 @@ class Trainer:
         for observer in self.observers:
             observer.on_start(self._settings, self.plan.env_spec)
         while not self.finished and not should_stop():
-            start_time = time.perf_counter()
-            step_count = min(chunk_size, self._block_end - collector.vector_step_count)
+            self._start_time = time.perf_counter() - self.seconds
+            step_count, start_time = (
+                min(chunk_size, self._block_end - collector.vector_step_count),
+                self.seconds,
+            )
             collector.run(step_count)
             step = self.step  # waits for a GPU
-            elapsed = time.perf_counter() - start_time
-            affordable_count = int(step_count * _CHUNK_SECONDS / max(elapsed, 1e-9))
+            affordable_count = int(step_count * _CHUNK_SECONDS / max(self._read_clock() - start_time, 1e-9))
             chunk_size = max(1, min(affordable_count, max(chunk_size, 8 * step_count)))
-            self.seconds += elapsed
             if is_block_end := collector.vector_step_count == self._block_end:
                 self._finish_block()
             progress = self._block_progress if is_block_end else collector.schedule.get_progress()
-            start_time = time.perf_counter()
             for observer in self.observers:
                 observer.on_progress(step, progress, is_block_end)
-            self.seconds += time.perf_counter() - start_time
+            self._read_clock()
+
+    def _read_clock(self) -> float:
+        """Update `seconds`, which counts everything up to the final evaluation."""
+        if not self.finished:
+            self.seconds = time.perf_counter() - self._start_time
+        return self.seconds
 
     def _finish_block(self) -> None:
-        start_time, settings, schedule = time.perf_counter(), self._settings, self.collector.schedule
+        settings, schedule, totals = self._settings, self.collector.schedule, self._get_totals()
         schedule.refresh()
-        totals = self._get_totals()
         self._check_learners(totals)
         if settings.init:
             self._rescale_source_values()
         previous_progress, progress, metrics = self._block_progress, schedule.get_progress(), {}
         if progress < 1 and is_evaluation_due(previous_progress, progress, settings.evals):
             metrics = self._evaluate(progress)
-        self._block_progress = progress = schedule.get_progress()  # the evaluation may have stopped learners
+            progress = schedule.get_progress()  # the evaluation may have stopped learners
+        self._block_progress = progress
         self._block_end = get_block_end(self.collector.vector_step_count, settings)
-        self.seconds += time.perf_counter() - start_time
+        self._read_clock()
         if progress == 1:
             self.collector.flush()
             self.final_metrics = metrics = self._evaluate(progress)
         if metrics or is_log_due(previous_progress, progress, settings.logs):
-            start_time = time.perf_counter()
             snapshot = Snapshot(
                 self.step, progress, self._collect_metrics(totals) | metrics, self.create_policy
             )
             for observer in self.observers:
                 observer.on_snapshot(snapshot)
-            self.seconds += time.perf_counter() - start_time
 
     def _get_totals(self) -> Tensor:
         schedule = self.collector.schedule
         return self.collector.statistics.get_totals(schedule.steps, schedule.episodes)
 
     def _check_learners(self, totals: Tensor) -> None:
-        error_sum, error_count = (totals - self._checked_totals)[3:]
-        self._checked_totals, collector = totals, self.collector
-        largest_reward = collector.statistics.get_reward_range().abs().amax(0) + abs(self._settings.initial_q)
-        largest_reward += (
-            self._source_reward_range.abs().amax(0).nan_to_num()
-        )  # the values may be in its unit
-        self._add_failures(self.env.errors)
-        self._add_failures(
-            self.failures.find_diverged(
-                error_sum / error_count.clamp(min=1), largest_reward, collector.setup.gamma
-            )
-        )
+        collector, (error_sum, error_count) = self.collector, (totals - self._logged_totals)[3:]
+        reward_range = collector.statistics.get_reward_range().abs()
+        reward_range += self._source_reward_range.abs().nan_to_num()  # the values may be in its unit
+        largest_reward = reward_range.amax(0) + abs(self._settings.initial_q)
+        mean_error = error_sum / error_count.clamp(min=1)
+        diverged = self.failures.find_diverged(mean_error, largest_reward, collector.setup.gamma)
+        self._add_failures(diverged | self.env.errors)
 
     def _add_failures(self, reasons: dict[int, str]) -> None:
         if self.failures.add(reasons):
@@ -212,9 +209,8 @@ class Trainer:
         self._add_failures(self.evaluator.errors)
         if is_final:
             self._add_failures(self.failures.find_nan_weights(collector.agent.weights()))
-        metrics = self.failures.mask_failed_learners(
-            metrics | self.exact_evaluator.evaluate(self._q_function, is_final)
-        )
+        metrics |= self.exact_evaluator.evaluate(self._q_function, is_final)
+        metrics = self.failures.mask_failed_learners(metrics)
         if collector.visits is not None:
             coverage = compute_coverage(collector.visits.visit_counts, self.plan.env_spec.mdp)
             metrics["learning/coverage"] = torch.full_like(metrics["greedy/return"], coverage)
@@ -228,28 +224,26 @@ class Trainer:
         improved = scores >= self._best_scores
         self._best_scores = scores.where(improved, self._best_scores)
         for name, tensor in self.collector.agent.weights().items():
-            condition = improved.to(tensor.device).view(-1, *[1] * (tensor.ndim - 1))
-            self._best_weights[name] = tensor.where(condition, self._best_weights.get(name, tensor)).detach()
+            if name not in self._best_weights:
+                self._best_weights[name] = tensor.detach().clone()
+            best, condition = self._best_weights[name], improved.view(-1, *[1] * (tensor.ndim - 1))
+            torch.where(condition.to(tensor.device), tensor.detach(), best, out=best)
 
     def _collect_metrics(self, totals: Tensor) -> Metrics:
-        """Return the training metrics since the previous snapshot."""
+        """Return the training metrics since the previous snapshot, and those of an agent's `get_metrics`."""
         schedule = self.collector.schedule
         episode_count, return_sum, length_sum, error_sum, error_count = totals - self._logged_totals
         step_count = float(schedule.steps.sum())
         speed = (step_count - self._logged_step_count) / max(self.seconds - self._logged_seconds, 1e-9)
         self._logged_totals, self._logged_step_count, self._logged_seconds = totals, step_count, self.seconds
-        return self.failures.mask_failed_learners({
+        metrics = {
             "exploring/return": return_sum / episode_count * (torch.nan if self.plan.env_spec.is_game else 1),
             "exploring/length": length_sum / episode_count,
             "exploring/epsilon": schedule.rates.epsilon[:, 0].cpu().double(),
             "learning/alpha": schedule.step_size[:, 0].cpu().double(),
             "learning/td_error": error_sum / error_count,
             "speed/steps_per_second": torch.full_like(return_sum, speed),
-        } | self._read_agent_metrics())  # fmt: skip
-
-    def _read_agent_metrics(self) -> Metrics:
-        """Return the scalars of the agent's optional `get_metrics`, each a number or [L]."""
-        metrics = {}
+        }
         for name, value in getattr(self.collector.agent, "get_metrics", dict)().items():
             values = torch.as_tensor(value).detach().cpu().double().flatten()
             if len(values) not in (1, self.learner_count):
@@ -257,7 +251,7 @@ class Trainer:
                     f"get_metrics() must give {name!r} as a number or [L], not {len(values)} values"
                 )
             metrics[f"agent/{name}"] = values.expand(self.learner_count).clone()
-        return metrics
+        return self.failures.mask_failed_learners(metrics)
 
     def get_mean_training_returns(self) -> Tensor:
         """Return each learner's mean return over all its training episodes, [L]."""
@@ -275,13 +269,11 @@ class Trainer:
         return Policy(self.plan.agent_factory, learner_weights, self.get_masks(), wrapper_state)
 
     def state_dict(self) -> StateDict:
+        block = [self._block_end, self._block_progress, self._logged_step_count]
         state = {
             "budget": torch.tensor(self._settings.steps or self._settings.episodes),
             "clocks": torch.tensor([self.seconds, self._logged_seconds], dtype=torch.float64),
-            "block": torch.tensor(
-                [self._block_end, self._block_progress, self._logged_step_count], dtype=torch.float64
-            ),
-            "checked_totals": self._checked_totals,
+            "block": torch.tensor(block, dtype=torch.float64),
             "logged_totals": self._logged_totals,
             "best_score": self._best_scores,
             "initial_score": self.initial_scores,
@@ -305,12 +297,10 @@ class Trainer:
         self.seconds, self._logged_seconds = state["clocks"].tolist()
         block_end, self._block_progress, self._logged_step_count = state["block"].tolist()
         self._block_end = int(block_end)
-        self._checked_totals, self._logged_totals = state["checked_totals"], state["logged_totals"]
-        self._best_scores, self.initial_scores = state["best_score"], state["initial_score"]
-        self._source_reward_range = state["source_reward_range"]
-        self._best_weights = {
-            name: x.to(self._settings.device) for name, x in select_prefix(state, "best").items()
-        }
+        self._logged_totals, self._best_scores = state["logged_totals"], state["best_score"]
+        self.initial_scores, self._source_reward_range = state["initial_score"], state["source_reward_range"]
+        best_weights = select_prefix(state, "best").items()
+        self._best_weights = {name: x.to(self._settings.device, copy=True) for name, x in best_weights}
         if state["budget"] != initial_state["budget"]:
             collector.schedule.refresh()
             self._block_progress = collector.schedule.get_progress()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from builders import RecordingObserver, train
+from builders import ConstantAgent, RecordingObserver, train
 
 import qtorch
 from qtorch.kernels.backends import selection
@@ -63,11 +63,19 @@ def test_a_learner_does_not_depend_on_the_learner_count_or_the_thread_count(vari
     assert not torch.equal(many.policy(2).q_table(), many.policy(699).q_table())
 
 
-def test_fused_is_the_default_except_with_a_transition_observer():
-    assert train(steps=10).result["backend"] == "fused"
-    assert train(steps=10, observers=[RecordingObserver()]).result["backend"] == "eager"
-    with pytest.raises(qtorch.UsageError, match="on_transition"):
-        train(steps=10, backend="fused", observers=[RecordingObserver()])
+@pytest.mark.parametrize("rule", ["q", "sarsa"])
+def test_a_table_whose_environments_are_divided_among_threads_has_the_same_bits(rule):
+    settings = {"env": create_random_mdp(0), "max_episode_steps": 12, "evals": 1, "rule": rule}
+    one, three = (train(threads=threads, num_envs=50_001, steps=10**6, **settings) for threads in (1, 3))
+    assert torch.equal(one.policy().q_table(), three.policy().q_table())
+    assert one.curves["exploring/return"] == three.curves["exploring/return"]
+
+
+def test_fused_is_the_default_except_for_a_custom_agent():
+    assert train(steps=10, observers=[RecordingObserver()]).result["backend"] == "fused"
+    assert train(steps=10, agent=ConstantAgent).result["backend"] == "eager"
+    with pytest.raises(qtorch.UsageError, match="--backend fused does not support"):
+        train(steps=10, backend="fused", agent=ConstantAgent)
 
 
 def test_the_device_probe_needs_no_float64(monkeypatch):

@@ -5,10 +5,17 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from builders import Corridor, RecordingObserver, make_vector_env, read_events, run_episodes, train
+from builders import (
+    ConstantAgent,
+    Corridor,
+    RecordingObserver,
+    make_vector_env,
+    read_events,
+    run_episodes,
+    train,
+)
 
 import qtorch
-from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.schema import parse_settings
 from qtorch.training.plan import create_plan
 from qtorch.training.trainer import Trainer
@@ -164,7 +171,7 @@ def test_a_diverged_learner_is_marked_and_affects_no_other():
 
 
 def test_divergence_is_detected_in_an_agent_that_rarely_updates():
-    class RareUpdates(TableAgent):
+    class RareUpdates(ConstantAgent):
         step_count = 0
 
         def learn(self, step, alpha, epsilon):
@@ -172,7 +179,7 @@ def test_divergence_is_detected_in_an_agent_that_rarely_updates():
             return None if self.step_count % 15 != 7 else torch.full_like(step.reward, 1e30)
 
     with pytest.raises(qtorch.UsageError, match="diverged"):
-        train(agent=RareUpdates, steps=3000, num_envs=1, observers=[RecordingObserver()])
+        train(agent=RareUpdates, steps=3000, num_envs=1)
 
 
 def test_evaluations_are_dense_at_the_start():

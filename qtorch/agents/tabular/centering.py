@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtorch.kernels.primitives import Value, get_accumulator_dtype, load, store, to_double
-from qtorch.types import Setup, StateDict
+from qtorch.config.schema import Settings
+from qtorch.kernels.primitives import Value, add_to, get_accumulator_dtype, load, store
 
 _GAIN = 0.2
 _MIN_WINDOW_STEPS = 256
@@ -20,46 +20,41 @@ _WARMUP_VISITS = 20  # per pair: until then the TD errors mostly reflect the rew
 _WARMUP_VECTOR_STEPS = 1000  # and a distant terminal state may not have been found
 
 
-class ErrorWindow(NamedTuple):
+class Centering(NamedTuple):
     error_sums: Tensor  # [L, N]: since the previous correction
     has_terminated: Tensor  # [L, N]
+    clock: Tensor  # in vector steps, on the CPU: the start of the window, the present, and its end
 
     def record(self, lane: Value, error: Value, terminated: Value) -> None:
-        store(self.error_sums, lane, load(self.error_sums, lane) + to_double(error))
+        add_to(self.error_sums, lane, error)
         store(self.has_terminated, lane, load(self.has_terminated, lane) | terminated)
 
-
-class Centering:
-    def __init__(self, setup: Setup, q: Tensor) -> None:
-        """q: [L, S, A]."""
-        self._q, self._gamma, self._env_count = q, setup.gamma, setup.settings.num_envs
-        error_sums = q.new_zeros(setup.learners, self._env_count, dtype=get_accumulator_dtype(q.device))
-        self.window = ErrorWindow(error_sums, torch.zeros_like(error_sums, dtype=torch.bool))
-        warmup_steps = max(_WARMUP_VISITS * q[0].numel(), _WARMUP_VECTOR_STEPS * self._env_count)
-        warmup_steps = min(warmup_steps, (setup.settings.steps or 2**62) // 10)
-        # In vector steps: the start of the window, the present, and the end of the window.
-        self.clock = torch.tensor([0, 0, max(1, warmup_steps // self._env_count)])
-        self._clock = self.clock.numpy()
-
     def get_step_limit(self) -> int:
-        return int(self._clock[2] - self._clock[1])
+        _, now, end = self.clock.tolist()
+        return end - now
 
-    def finish_steps(self, step_count: int, active: Tensor) -> None:
-        self._clock[1] += step_count
-        start, now, end = self._clock.tolist()
+    def finish_steps(self, step_count: int, q: Tensor, gamma: Tensor, active: Tensor) -> None:
+        """q: [L, S, A]; gamma and active: [L, 1]."""
+        self.clock.numpy()[1] += step_count
+        start, now, end = self.clock.tolist()
         if now < end:
             return
-        error_sums, has_terminated = self.window
-        is_continuing = (self._gamma < 1) & ~has_terminated.any(1, keepdim=True)
-        length = max(1, _MIN_WINDOW_STEPS // self._env_count, int(now * _WINDOW_FRACTION))
+        is_continuing = (gamma < 1) & ~self.has_terminated.any(1, keepdim=True)
+        length = max(1, _MIN_WINDOW_STEPS // self.error_sums.shape[1], int(now * _WINDOW_FRACTION))
         if not is_continuing.any():
             length = 2**62
         elif start > 0:
-            shift = _GAIN * error_sums.mean(1, keepdim=True) / (now - start) / (1 - self._gamma)
-            self._q.add_(shift.where(is_continuing & active, 0).float()[..., None])
-        error_sums.zero_()
-        self._clock[:] = now, now, now + length
+            shift = _GAIN * self.error_sums.mean(1, keepdim=True) / (now - start) / (1 - gamma)
+            q.add_(shift.where(is_continuing & active, 0).float()[..., None])
+        self.error_sums.zero_()
+        self.clock.numpy()[:] = now, now, now + length
 
-    def state_dict(self) -> StateDict:
-        error_sums, has_terminated = self.window
-        return {"error_sums": error_sums, "has_terminated": has_terminated, "clock": self.clock}
+
+def create_centering(settings: Settings, q: Tensor) -> Centering:
+    """q: [L, S, A]."""
+    error_sums = q.new_zeros(len(q), settings.num_envs, dtype=get_accumulator_dtype(q.device))
+    warmup_steps = max(_WARMUP_VISITS * q[0].numel(), _WARMUP_VECTOR_STEPS * settings.num_envs)
+    warmup_steps = min(warmup_steps, (settings.steps or 2**62) // 10)
+    return Centering(
+        error_sums, error_sums.bool(), torch.tensor([0, 0, max(1, warmup_steps // settings.num_envs)])
+    )

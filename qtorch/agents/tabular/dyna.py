@@ -1,6 +1,6 @@
 """Dyna-Q's model: a log of transitions, linked by state-action pair.
 
-Planning draws a visited pair uniformly, as in the textbook, and then takes that pair's logged
+Planning draws a visited pair uniformly (Sutton and Barto, section 8.2), and then takes that pair's logged
 transitions in turn. Outcomes therefore have their observed frequencies in a stochastic environment.
 """
 
@@ -31,9 +31,11 @@ from qtorch.kernels.primitives import (
 )
 from qtorch.kernels.random import sample_integer
 from qtorch.kernels.rows import gather_row
-from qtorch.types import Rates, Setup, StateDict, StepBuffers, copy_state
+from qtorch.types import Rates, Setup, StateDict, StepBuffers
 
 MAX_LOG_CAPACITY = 2**18
+_SLOT_KEYS = ("rewards", "next_states", "terminated", "previous_entries", "discount_signs")
+_INDEX_KEYS = ("entry_counts", "newest_entries", "cursors", "visited_pairs", "visited_pair_counts")
 
 
 class TransitionLog(NamedTuple):
@@ -69,14 +71,14 @@ class TransitionLog(NamedTuple):
             active = (sample.alpha > 0.0) & (sample.pair >= 0)  # the second operand broadcasts to [L, N]
             entry = where(active, allocate_index(self.entry_counts, sample.learner, active), -1)
             slot = self.get_slot(sample.learner, entry)
-            scatter(self.rewards, slot, where(active, sample.reward, 0.0))
-            scatter(self.next_states, slot, where(active, sample.next_state, 0))
-            scatter(self.terminated, slot, active & sample.terminated)
-            scatter(self.previous_entries, slot, where(active, gather(self.newest_entries, sample.pair), -1))
+            scatter(self.rewards, slot, sample.reward)
+            scatter(self.next_states, slot, sample.next_state)
+            scatter(self.terminated, slot, sample.terminated)
+            scatter(self.previous_entries, slot, gather(self.newest_entries, sample.pair))
             store(self.lane_pairs, lane, sample.pair)
             store(self.lane_entries, lane, entry)
             if self.discount_signs is not None:
-                scatter(self.discount_signs, slot, where(active, sample.discount_sign, 0.0))
+                scatter(self.discount_signs, slot, sample.discount_sign)
             if self.next_masks is not None:
                 mask_index = load(buffers.next_mask_index, lane)
                 copy_row(self.next_masks, slot, buffers.masks, mask_index, self.action_count)
@@ -102,9 +104,6 @@ class TransitionLog(NamedTuple):
         slot = self.get_slot(learner, entry)
         store(self.lane_pairs, lane, pair)
         store(self.lane_entries, lane, where(entry >= oldest, gather(self.previous_entries, slot), -1))
-        discount_sign = 1.0
-        if self.discount_signs is not None:
-            discount_sign = gather(self.discount_signs, slot)
         return Sample(
             learner,
             pair // self.action_count - learner * self.state_count,
@@ -115,7 +114,7 @@ class TransitionLog(NamedTuple):
             gather_row(self.next_masks, slot, self.action_count),
             gather(self.terminated, slot),
             where(entry >= oldest, load(rates.alpha, learner), 0.0),
-            discount_sign,
+            1.0 if self.discount_signs is None else gather(self.discount_signs, slot),
         )
 
     def advance_cursors(self, batch: Batch) -> None:
@@ -125,25 +124,15 @@ class TransitionLog(NamedTuple):
     def state_dict(self, slot_count: int | None = None) -> StateDict:
         """Only the first `slot_count` slots, by default those in use: a resume may enlarge the log."""
         used = slice(min(self.capacity, int(self.entry_counts.max())) if slot_count is None else slot_count)
-        state = {
-            "rewards": self.rewards[:, used],
-            "next_states": self.next_states[:, used],
-            "terminated": self.terminated[:, used],
-            "previous_entries": self.previous_entries[:, used],
-            "entry_counts": self.entry_counts,
-            "newest_entries": self.newest_entries,
-            "cursors": self.cursors,
-            "visited_pairs": self.visited_pairs,
-            "visited_pair_counts": self.visited_pair_counts,
+        state = {name: getattr(self, name) for name in _INDEX_KEYS}
+        state |= {
+            name: getattr(self, name)[:, used] for name in _SLOT_KEYS if getattr(self, name) is not None
         }
         if self.next_masks is not None:
             state["next_masks"] = self.next_masks.view(len(self.rewards), self.capacity + 1, -1)[:, used]
-        if self.discount_signs is not None:
-            state["discount_signs"] = self.discount_signs[:, used]
         return state
 
-    def load_state_dict(self, state: StateDict) -> None:
-        copy_state(self.state_dict(state["rewards"].shape[1]), state)
+    def check_indices(self) -> None:
         require_indices("next_states", self.next_states, self.state_count)
         require_learner_pairs("visited_pairs", self.visited_pairs, self.state_count * self.action_count)
         pair_counts = (self.newest_entries >= 0).sum(1, keepdim=True)

@@ -35,21 +35,18 @@ _EXPLOITING_EPSILON = 0.05
 _SWITCH_PROBABILITY = 2.0**-9  # per step, so that an episode that never ends still alternates
 
 
-class Boltzmann(NamedTuple):
-    temperature: float
-    spread_factor: float  # 1 adds ε·(max Q − min Q) to the temperature, which makes it scale-free
-
-    def get_temperature(self, q: Row, mask: Row, epsilon: Value) -> Value:
-        return self.temperature + self.spread_factor * epsilon * compute_value_spread(q, mask)
-
-
 def compute_novelty_bonus(visit_count: Value) -> Value:
     """Return 1/√(n + 1)."""
     return to_float(1.0 / sqrt(to_double(visit_count) + 1.0))
 
 
+def compute_successor_novelty(next_novelty: Row, next_mask: Row, terminated: Value) -> Value:
+    """Return γ·max U(s′,·)."""
+    return where(terminated, 0.0, NOVELTY_DISCOUNT * best_value(next_novelty, next_mask))
+
+
 def compute_novelty_target(next_novelty: Row, next_mask: Row, terminated: Value, visit_count: Value) -> Value:
-    next_value = where(terminated, 0.0, NOVELTY_DISCOUNT * best_value(next_novelty, next_mask))
+    next_value = compute_successor_novelty(next_novelty, next_mask, terminated)
     return maximum(next_value, compute_novelty_bonus(visit_count))
 
 
@@ -63,49 +60,44 @@ def _select(if_true: Value, if_false: Value, condition: Value) -> Value:
     return where(condition, if_true, if_false)
 
 
-class Novelty(NamedTuple):
-    """Count-based exploration: a fraction ε of the episodes is greedy in U, and the rest nearly so in Q.
+class BehaviorPolicy(NamedTuple):
+    """ε-greedy, unless it has a temperature or a novelty table.
 
+    With the latter, a fraction ε of the episodes is greedy in U, and the rest are nearly so in Q.
     U(s,a) = max(1/√(n(s,a) + 1), γ·E[max U(s′,·)]) leads toward the least visited pair within reach.
     It ignores rewards, so it neither biases Q nor depends on their unit.
     """
 
-    table: QTable  # U
-    episode_uniforms: Tensor  # [L, N]: an episode is directed if its number is below ε
-
-    def compute_target(self, sample: Sample, visit_count: Value) -> Value:
-        next_u = self.table.get_action_values(sample.learner, sample.next_state)
-        return compute_novelty_target(next_u, sample.next_mask, sample.terminated, visit_count)
-
-    def finish_step(self, lane: Value, done: Value, uniform: Value) -> None:
-        previous = load(self.episode_uniforms, lane)
-        store(self.episode_uniforms, lane, resample_episode_uniform(previous, done, uniform))
-
-
-class BehaviorPolicy(NamedTuple):
-    """ε-greedy, unless it has one of the two optional parts."""
-
     q_function: TabularQFunction
-    boltzmann: Boltzmann | None
-    novelty: Novelty | None
     counters: Tensor  # [L, N]: the agent's random state
+    temperature: float | None = None  # 0 selects ε·(max Q − min Q), which is scale-free
+    novelty: QTable | None = None  # U
+    episode_uniforms: Tensor | None = None  # [L, N]: an episode is directed if its number is below ε
+
+    def get_temperature(self, q: Row, mask: Row, epsilon: Value) -> Value:
+        return self.temperature or epsilon * compute_value_spread(q, mask)
 
     def select_action(self, lane: Value, learner: Value, state: Value, mask: Row, epsilon: Value) -> Value:
         q = self.q_function.table.get_action_values(learner, state)
         uniform = sample_uniform(advance_counter(self.counters, lane), 0)
-        if self.boltzmann is not None:
-            return sample_boltzmann_action(q, mask, self.boltzmann.get_temperature(q, mask, epsilon), uniform)
+        if self.temperature is not None:
+            return sample_boltzmann_action(q, mask, self.get_temperature(q, mask, epsilon), uniform)
         if self.novelty is not None:
-            directed = load(self.novelty.episode_uniforms, lane) < epsilon
-            values = map_row(_select, self.novelty.table.get_action_values(learner, state), q, (directed,))
+            directed = load(self.episode_uniforms, lane) < epsilon
+            values = map_row(_select, self.novelty.get_action_values(learner, state), q, (directed,))
             return epsilon_greedy(values, mask, where(directed, 0.0, _EXPLOITING_EPSILON), uniform)
         return epsilon_greedy(q, mask, epsilon, uniform)
 
     def compute_expected_value(self, q: Row, mask: Row, epsilon: Value) -> Value:
         """Return the expectation of q under this policy, for Expected SARSA."""
-        if self.boltzmann is not None:
-            return compute_boltzmann_value(q, mask, self.boltzmann.get_temperature(q, mask, epsilon))
+        if self.temperature is not None:
+            return compute_boltzmann_value(q, mask, self.get_temperature(q, mask, epsilon))
         return compute_epsilon_greedy_value(q, mask, epsilon if self.novelty is None else _EXPLOITING_EPSILON)
+
+    def finish_step(self, lane: Value, done: Value, counter: Value) -> None:
+        if self.episode_uniforms is not None:
+            previous, uniform = load(self.episode_uniforms, lane), sample_uniform(counter, 2)
+            store(self.episode_uniforms, lane, resample_episode_uniform(previous, done, uniform))
 
     def act(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         for lane in iterate_lanes(batch):
@@ -133,18 +125,16 @@ class BehaviorPolicy(NamedTuple):
 
     def state_dict(self) -> StateDict:
         state = {"counters": self.counters}
-        if self.novelty is not None:
-            state |= {"novelty": self.novelty.table.values, "episode_uniforms": self.novelty.episode_uniforms}
+        if self.novelty is not None and self.episode_uniforms is not None:
+            state |= {"novelty": self.novelty.values, "episode_uniforms": self.episode_uniforms}
         return state
 
 
 def create_behavior_policy(setup: Setup, q_function: TabularQFunction) -> BehaviorPolicy:
-    settings, boltzmann, novelty = setup.settings, None, None
-    shape = (setup.learners, settings.num_envs)
-    if settings.exploration == "boltzmann":
-        boltzmann = Boltzmann(settings.temperature or 0.0, float(settings.temperature is None))
-    if settings.exploration == "count":
-        table = create_table(setup, q_function.indexer.state_count, 1.0)
-        novelty = Novelty(table, table.values.new_zeros(shape))
+    settings, shape = setup.settings, (setup.learners, setup.settings.num_envs)
     counters = create_counters(derive_seed(settings.seed, 5), shape, setup.device)
-    return BehaviorPolicy(q_function, boltzmann, novelty, counters)
+    if settings.exploration == "count":
+        novelty = create_table(setup, q_function.indexer.state_count, 1.0)
+        return BehaviorPolicy(q_function, counters, None, novelty, novelty.values.new_zeros(shape))
+    temperature = settings.temperature or 0.0
+    return BehaviorPolicy(q_function, counters, temperature if settings.exploration == "boltzmann" else None)

@@ -1,6 +1,6 @@
 """The Agent protocol on top of the kernels of `table` and `model`."""
 
-import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ class TabularAgent:
     """`q_function` holds the result; the behavior policy may act on another table, `behavior_q_function`."""
 
     kernel: AgentKernel
-    td_errors: Tensor
+    finish_steps: Callable[[int, Tensor], None]
 
     def __init__(
         self, setup: Setup, q_function: TabularQFunction, behavior_q_function: TabularQFunction
@@ -24,8 +24,10 @@ class TabularAgent:
         shape = (setup.learners, setup.settings.num_envs)
         self._setup, self.q_function = setup, q_function
         self.policy = create_behavior_policy(setup, behavior_q_function)
-        state_count = q_function.table.state_count
-        self.source = create_source_values(setup, state_count) if setup.settings.init else None
+        self.source = (
+            create_source_values(setup, q_function.table.state_count) if setup.settings.init else None
+        )
+        self.td_errors = torch.zeros(shape, device=setup.device)
         self._batch = Batch(0, shape[0], shape[1], 0, setup.device)
         self._lanes = torch.arange(shape[0] * shape[1], device=setup.device).view(shape)
 
@@ -46,7 +48,8 @@ class TabularAgent:
         return action
 
     def learn(self, step: Transition, alpha: Tensor, epsilon: Tensor) -> Tensor | None:
-        self.kernel.learn(self._batch, self._wrap_buffers(step), Rates(alpha, epsilon))
+        for stage in (self.kernel.compute_updates, self.kernel.apply_updates):
+            stage(self._batch, self._wrap_buffers(step), Rates(alpha, epsilon))
         self.finish_steps(1, alpha > 0)
         return self.td_errors
 
@@ -65,18 +68,10 @@ class TabularAgent:
 
     def scale_values(self, factor: Tensor) -> None:
         """factor: [L, 1]."""
-        for table in self._list_value_tables():
-            table.view(len(factor), -1).mul_(factor)
-
-    def _list_value_tables(self) -> set[Tensor]:
         assert self.source is not None
-        return {self.q_function.table.values, self.policy.q_function.table.values, self.source.table.values}
-
-    def get_step_limit(self) -> int:
-        return sys.maxsize
-
-    def finish_steps(self, step_count: int, active: Tensor) -> None:
-        """Only an agent that buffers transitions has work between kernel calls."""
-
-    def flush(self, learners: Tensor) -> None:
-        """Only an agent that buffers transitions has any to flush."""
+        for values in {
+            self.q_function.table.values,
+            self.policy.q_function.table.values,
+            self.source.table.values,
+        }:
+            values.view(len(factor), -1).mul_(factor)

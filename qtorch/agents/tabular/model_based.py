@@ -6,21 +6,22 @@ It plans two or three tables. The behavior table, and the novelty table of count
 are optimistic about rarely tried pairs. The result, Q, uses only the actions that were tried.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qtorch.agents.tabular.exploration import NOVELTY_DISCOUNT, BehaviorPolicy, compute_novelty_bonus
 from qtorch.agents.tabular.kernel_agent import TabularAgent
-from qtorch.agents.tabular.q_table import QTable, TabularQFunction, create_indexer, create_table
+from qtorch.agents.tabular.q_table import QTable, create_q_function
 from qtorch.agents.tabular.source_values import SourceValues
 from qtorch.config import limits
 from qtorch.errors import require_at_most, require_indices
-from qtorch.kernels.backends.interface import Backend
 from qtorch.kernels.primitives import (
     Batch,
     Static,
+    add_to,
     copy_row,
     gather,
     get_accumulator_dtype,
@@ -32,137 +33,67 @@ from qtorch.kernels.primitives import (
     store,
     where,
 )
-from qtorch.kernels.random import advance_counter, sample_uniform
+from qtorch.kernels.random import advance_counter
 from qtorch.kernels.rows import gather_row
 from qtorch.kernels.targets import best_value, td_target
-from qtorch.types import Rates, Setup, StateDict, StepBuffers, copy_state, prefix_keys, select_prefix
+from qtorch.types import Rates, Setup, StateDict, StepBuffers, copy_state, prefix_keys
 
 
-class Dynamics(NamedTuple):
-    """The model's P visited pairs, their E outcomes and the R successor rows. Each tensor is [1, count]."""
+class CountedModel(NamedTuple):
+    """The E distinct outcomes seen so far, sorted by key. Each tensor is [E].
 
-    pairs: Tensor  # [1, P]: flat indices into an [L·S, A] table
-    visit_counts: Tensor  # [1, P]
-    mean_rewards: Tensor  # [1, P]
-    outcome_pairs: Tensor  # [1, E]: indices into `pairs`
-    outcome_successors: Tensor  # [1, E]: indices into `successor_rows`
-    outcome_probabilities: Tensor  # [1, E]; 0 for termination, which has no successor value
-    successor_rows: Tensor  # [1, R]
-    outcome_signs: Tensor | None = None  # [1, E]: the mean of `discount_sign`, in a game
+    A key is pair·W + s′, where s′ = S stands for termination, and W = S + 1. In a game W is twice that,
+    and S + 1 is added where the other player moves next.
+    """
+
+    keys: Tensor
+    counts: Tensor
+    reward_sums: Tensor
+
+    def add(self, keys: Tensor, rewards: Tensor) -> "CountedModel":
+        """keys, rewards: [B]."""
+        model, slots = self, torch.searchsorted(self.keys, keys)
+        if len(new_keys := keys[pad(self.keys, (0, 1), value=-1)[slots] != keys].unique()):
+            all_keys, order = torch.cat([self.keys, new_keys]).sort(stable=True)
+            model = CountedModel(all_keys, *(pad(sums, (0, len(new_keys)))[order] for sums in self[1:]))
+            slots = torch.searchsorted(all_keys, keys)
+        model.counts.scatter_add_(0, slots, model.counts.new_ones(len(slots)))
+        model.reward_sums.scatter_add_(0, slots, rewards.to(model.counts.dtype))
+        return model
 
 
-class _Sweep(NamedTuple):
-    dynamics: Dynamics
-    table: Tensor
-    masks: Tensor
-    rewards: Tensor
-    discounts: Tensor
+class QIteration(NamedTuple):
+    """table(s,a) ← max(lower_bound, reward + Σ weight·max table(s′,·)), on the P visited pairs."""
+
+    table: Tensor  # [L·S, A]
+    masks: Tensor  # by row of `table`; each allows an action
+    rewards: Tensor  # [P], as are the next three
     lower_bounds: Tensor
-    successor_values: Tensor  # scratch, as is the next
-    expectations: Tensor
+    pairs: Tensor
+    expectations: Tensor  # scratch, 0 between sweeps
+    outcome_weights: Tensor  # [E], as are the next two: the discount times the probability
+    outcome_pairs: Tensor  # indices into `pairs`
+    outcome_rows: Tensor
+    successor_rows: Tensor  # [R]: the distinct `outcome_rows`
+    row_values: Tensor  # [L·S], scratch
     pair_count: int
     outcome_count: int
     successor_count: int
     action_count: Static
 
-
-def _run_sweep(sweep: _Sweep, batch: Batch) -> None:
-    dynamics = sweep.dynamics
-    for successor in iterate_lanes(batch, sweep.successor_count):
-        row = load(dynamics.successor_rows, successor)
-        q = gather_row(sweep.table, row, sweep.action_count)
-        mask = gather_row(sweep.masks, row, sweep.action_count)
-        store(sweep.successor_values, successor, best_value(q, mask))
-    for outcome in iterate_lanes(batch, sweep.outcome_count):
-        value = gather(sweep.successor_values, load(dynamics.outcome_successors, outcome))
-        probability = load(dynamics.outcome_probabilities, outcome)
-        if dynamics.outcome_signs is not None:
-            value = value * load(dynamics.outcome_signs, outcome)
-        scatter_add(sweep.expectations, load(dynamics.outcome_pairs, outcome), probability * value)
-    for pair in iterate_lanes(batch, sweep.pair_count):
-        expectation = load(sweep.expectations, pair)
-        value = load(sweep.rewards, pair) + load(sweep.discounts, pair) * expectation
-        scatter(sweep.table, load(dynamics.pairs, pair), maximum(value, load(sweep.lower_bounds, pair)))
-        store(sweep.expectations, pair, expectation - expectation)
-
-
-def run_sweeps(
-    backend: Backend, dynamics: Dynamics, table: Tensor, masks: Tensor, sweep_count: int,
-    rewards: Tensor, discounts: Tensor, lower_bounds: Tensor | None = None,
-) -> None:  # fmt: skip
-    """Iterate table(s,a) ← max(lower_bound, reward + discount·E[max table(s′,·)]) on the visited pairs.
-
-    table, masks: [L·S, A], where every row of `masks` allows an action; the last three: [1, P].
-    """
-    counts = (dynamics.pairs.numel(), dynamics.outcome_pairs.numel(), dynamics.successor_rows.numel())
-    lower_bounds = torch.full_like(rewards, -torch.inf) if lower_bounds is None else lower_bounds
-    scratch = (table.new_empty(1, counts[2]), torch.zeros_like(rewards))
-    sweep = _Sweep(
-        dynamics, table, masks, rewards, discounts, lower_bounds, *scratch, *counts, table.shape[1]
-    )
-    backend.bind(_run_sweep, sweep, (1, 1)).run(sweep_count)
-
-
-class CountedModel:
-    """The outcomes seen so far, sorted by key. Memory grows only with the distinct outcomes.
-
-    An outcome's key is pair·(S + 1) + s′, where s′ = S stands for termination.
-    """
-
-    def __init__(
-        self, state_count: int, action_count: int, device: torch.device, is_game: bool = False
-    ) -> None:
-        self.state_count, self.action_count = state_count, action_count
-        self.keys = torch.empty(0, dtype=torch.int64, device=device)
-        self.counts = torch.empty(0, dtype=get_accumulator_dtype(device), device=device)
-        self.reward_sums = self.counts.clone()
-        self.sign_sums = self.counts.clone() if is_game else None
-
-    def add(self, keys: Tensor, rewards: Tensor, signs: Tensor | None = None) -> None:
-        """keys, rewards and, in a game, the discount's signs: [B]."""
-        slots = torch.searchsorted(self.keys, keys)
-        is_known = self.keys[slots.clamp(max=len(self.keys) - 1)] == keys if len(self.keys) else keys < 0
-        if not is_known.all():
-            new_keys = keys[~is_known].unique()
-            self.keys, order = torch.cat([self.keys, new_keys]).sort(stable=True)
-            zeros = self.counts.new_zeros(len(new_keys))
-            self.counts = torch.cat([self.counts, zeros])[order]
-            self.reward_sums = torch.cat([self.reward_sums, zeros])[order]
-            self.sign_sums = None if self.sign_sums is None else torch.cat([self.sign_sums, zeros])[order]
-            slots = torch.searchsorted(self.keys, keys)
-        self.counts.scatter_add_(0, slots, self.counts.new_ones(len(slots)))
-        self.reward_sums.scatter_add_(0, slots, rewards.to(self.counts.dtype))
-        if self.sign_sums is not None and signs is not None:
-            self.sign_sums.scatter_add_(0, slots, signs.to(self.counts.dtype))
-
-    def estimate_dynamics(self, learners: Tensor | None = None) -> Dynamics:
-        """Return the maximum-likelihood dynamics of `learners`, a mask [L], or of all."""
-        keys, counts, reward_sums, state_count = self.keys, self.counts, self.reward_sums, self.state_count
-        keys_per_learner = state_count * self.action_count * (state_count + 1)
-        signs = None if self.sign_sums is None else (self.sign_sums / counts).float()[None]
-        if learners is not None:
-            selected = learners[keys // keys_per_learner]
-            signs = None if signs is None else signs[:, selected]
-            keys, counts, reward_sums = keys[selected], counts[selected], reward_sums[selected]
-        pairs, outcome_pairs = (keys // (state_count + 1)).unique_consecutive(return_inverse=True)
-        next_states = keys % (state_count + 1)
-        rows = keys // keys_per_learner * state_count + next_states % state_count
-        successor_rows, outcome_successors = rows.unique(return_inverse=True)
-        visit_counts = counts.new_zeros(len(pairs)).scatter_add_(0, outcome_pairs, counts)
-        reward_sums = counts.new_zeros(len(pairs)).scatter_add_(0, outcome_pairs, reward_sums)
-        probabilities = (counts / visit_counts[outcome_pairs]).float() * (next_states < state_count)
-        by_pair = (pairs, visit_counts, (reward_sums / visit_counts).float())
-        by_outcome = (outcome_pairs, outcome_successors, probabilities)
-        return Dynamics._make([*(tensor[None] for tensor in (*by_pair, *by_outcome, successor_rows)), signs])
-
-    def state_dict(self) -> StateDict:
-        state = {"keys": self.keys, "counts": self.counts, "reward_sums": self.reward_sums}
-        return state if self.sign_sums is None else state | {"sign_sums": self.sign_sums}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        self.keys = state["keys"].to(self.keys)
-        self.counts, self.reward_sums = state["counts"].to(self.counts), state["reward_sums"].to(self.counts)
-        self.sign_sums = None if self.sign_sums is None else state["sign_sums"].to(self.counts)
+    def run_sweep(self, batch: Batch) -> None:
+        for successor in iterate_lanes(batch, self.successor_count):
+            row = gather(self.successor_rows, successor)
+            q = gather_row(self.table, row, self.action_count)
+            scatter(self.row_values, row, best_value(q, gather_row(self.masks, row, self.action_count)))
+        for outcome in iterate_lanes(batch, self.outcome_count):
+            value = gather(self.row_values, load(self.outcome_rows, outcome))
+            weight = load(self.outcome_weights, outcome)
+            scatter_add(self.expectations, load(self.outcome_pairs, outcome), weight * value)
+        for pair in iterate_lanes(batch, self.pair_count):
+            value = load(self.rewards, pair) + load(self.expectations, pair)
+            scatter(self.table, load(self.pairs, pair), maximum(value, load(self.lower_bounds, pair)))
+            store(self.expectations, pair, 0.0)
 
 
 class CollectionKernel(NamedTuple):
@@ -174,68 +105,72 @@ class CollectionKernel(NamedTuple):
     td_errors: Tensor
     keys: Tensor  # [L, N·plan_every]: see CountedModel; −1 for an empty slot
     rewards: Tensor  # [L, N·plan_every]
-    signs: Tensor | None  # [L, N·plan_every], in a game
     positions: Tensor  # [L, N]
+    masks: Tensor  # [L·S + 1, A]: each state's latest mask; the last row absorbs terminal steps
     capacity: int
-    masks: Tensor | None  # [L·S + 1, A]: each state's latest mask; the last row absorbs terminal steps
+    key_stride: int  # W
     row_count: int
     source: SourceValues | None
 
     def act(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         self.policy.act(batch, buffers, rates)
 
-    def learn(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
+    def compute_updates(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
         table = self.table
         if self.source is not None:
             self.source.record(batch, self.policy, buffers, rates)
         for lane in iterate_lanes(batch):
             sample = self.policy.read_sample(batch, lane, buffers, rates)
-            outcome = where(sample.terminated, table.state_count, sample.next_state)
-            slot, active = lane * self.capacity + load(self.positions, lane), sample.alpha > 0.0
-            scatter(self.keys, slot, where(active, sample.pair * (table.state_count + 1) + outcome, -1))
-            scatter(self.rewards, slot, where(active, sample.reward, 0.0))
-            if self.signs is not None:
-                scatter(self.signs, slot, sample.discount_sign)
-            store(self.positions, lane, load(self.positions, lane) + 1)
+            outcome = sample.next_state + (table.state_count + 1) * (sample.discount_sign < 0.0)
+            key = sample.pair * self.key_stride + where(sample.terminated, table.state_count, outcome)
+            slot = lane * self.capacity + load(self.positions, lane)
+            scatter(self.keys, slot, where(sample.alpha > 0.0, key, -1))
+            scatter(self.rewards, slot, where(sample.alpha > 0.0, sample.reward, 0.0))
+            add_to(self.positions, lane, 1)
             next_q = table.get_action_values(sample.learner, sample.next_state)
             next_value = best_value(next_q, sample.next_mask) * sample.discount_sign
             target = td_target(sample.reward, next_value, sample.terminated, load(self.gamma, sample.learner))
             store(self.td_errors, lane, target - gather(table.values, sample.pair))
-            if self.policy.novelty is not None:
-                uniform = sample_uniform(advance_counter(self.policy.counters, lane), 0)
-                self.policy.novelty.finish_step(lane, load(buffers.done, lane), uniform)
-            if self.masks is not None:
-                row = where(sample.terminated, self.row_count, sample.learner * table.state_count + outcome)
-                mask_index = load(buffers.next_mask_index, lane)
-                copy_row(self.masks, row, buffers.masks, mask_index, table.action_count)
+            self.policy.finish_step(
+                lane, load(buffers.done, lane), advance_counter(self.policy.counters, lane)
+            )
+
+    def apply_updates(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
+        if buffers.masks is not None:
+            for lane in iterate_lanes(batch):
+                sample = self.policy.read_sample(batch, lane, buffers, rates)
+                row = sample.learner * self.table.state_count + sample.next_state
+                row, mask_row = (
+                    where(sample.terminated, self.row_count, row),
+                    load(buffers.next_mask_index, lane),
+                )
+                copy_row(self.masks, row, buffers.masks, mask_row, buffers.action_count)
 
 
 class ModelAgent(TabularAgent):
+    kernel: CollectionKernel
+
     def __init__(self, setup: Setup) -> None:
-        settings, indexer = setup.settings, create_indexer(setup)
-        table, behavior_table = (
-            create_table(setup, indexer.state_count, settings.initial_q) for _ in range(2)
-        )
-        super().__init__(setup, TabularQFunction(indexer, table), TabularQFunction(indexer, behavior_table))
-        slot_count = settings.num_envs * settings.plan_every
+        super().__init__(setup, create_q_function(setup), create_q_function(setup))
+        settings, table = setup.settings, self.q_function.table
+        shape = (setup.learners, settings.num_envs * settings.plan_every)
         quantity = "the transitions of one planning round"
         advice = "lower --plan-every, --num-envs or --seeds"
-        require_at_most(quantity, setup.learners * slot_count, limits.LOGGED_TRANSITIONS, advice)
-        self._buffered_step_count = 0
-        self.model = CountedModel(indexer.state_count, setup.actions, setup.device, setup.is_game)
-        self._masks = torch.ones(len(table.values) + 1, setup.actions, dtype=torch.bool, device=setup.device)
-        self.td_errors = table.values.new_zeros(setup.learners, settings.num_envs)
-        self.kernel = self._kernel = CollectionKernel(
+        require_at_most(quantity, shape[0] * shape[1], limits.LOGGED_TRANSITIONS, advice)
+        self._buffered_step_count = torch.tensor(0)
+        sums = table.values.new_zeros(0, dtype=get_accumulator_dtype(setup.device))
+        self.model = CountedModel(sums.long(), sums, sums.clone())
+        self.kernel = CollectionKernel(
             policy=self.policy,
             table=table,
             gamma=setup.gamma,
             td_errors=self.td_errors,
-            keys=torch.full((setup.learners, slot_count), -1, device=setup.device),
-            rewards=table.values.new_zeros(setup.learners, slot_count),
-            signs=table.values.new_zeros(setup.learners, slot_count) if setup.is_game else None,
+            keys=torch.full(shape, -1, device=setup.device),
+            rewards=table.values.new_zeros(shape),
             positions=torch.zeros_like(self.policy.counters),
+            masks=table.values.new_ones(len(table.values) + 1, setup.actions, dtype=torch.bool),
             capacity=settings.plan_every,
-            masks=self._masks if setup.masked else None,
+            key_stride=(table.state_count + 1) * (1 + setup.is_game),
             row_count=len(table.values),
             source=self.source,
         )
@@ -248,7 +183,7 @@ class ModelAgent(TabularAgent):
         self.policy.q_function.table.values.copy_(q.amax((1, 2), True).where(is_unknown, q).flatten(0, 1))
 
     def get_step_limit(self) -> int:
-        return self._kernel.capacity - self._buffered_step_count
+        return self.kernel.capacity - int(self._buffered_step_count)
 
     def finish_steps(self, step_count: int, active: Tensor) -> None:
         self._buffered_step_count += step_count
@@ -257,91 +192,103 @@ class ModelAgent(TabularAgent):
 
     def flush(self, learners: Tensor) -> None:
         """Count every buffered transition, and plan for `learners`, [L, 1]."""
-        kernel, filled = self._kernel, self._kernel.keys >= 0
-        signs = None if kernel.signs is None else kernel.signs[filled]
-        self.model.add(kernel.keys[filled], kernel.rewards[filled], signs)
-        for buffer, value in ((kernel.keys, -1), (kernel.rewards, 0), (kernel.positions, 0)):
-            buffer.fill_(value)
-        self._buffered_step_count = 0
-        dynamics = self.model.estimate_dynamics(None if learners.all() else learners[:, 0])
-        if dynamics.pairs.numel():
-            self._plan(dynamics)
+        kernel, is_filled = self.kernel, self.kernel.keys >= 0
+        self.model = model = self.model.add(kernel.keys[is_filled], kernel.rewards[is_filled])
+        kernel.keys.fill_(-1)
+        for buffer in (kernel.rewards, kernel.positions, self._buffered_step_count):
+            buffer.zero_()
+        if not learners.all():
+            key_count = kernel.table.state_count * kernel.table.action_count * kernel.key_stride
+            is_selected = learners[model.keys // key_count, 0]
+            model = CountedModel(*(tensor[is_selected] for tensor in model))
+        if len(model.keys):
+            self._plan(model)
 
-    def _plan(self, dynamics: Dynamics) -> None:
-        setup, table, novelty = self._setup, self._kernel.table, self.policy.novelty
-        learner = dynamics.pairs // (table.state_count * table.action_count)
-        discounts, rewards = setup.gamma.view(-1)[learner], dynamics.mean_rewards
-
-        def iterate(values: Tensor, masks: Tensor, *terms: Tensor) -> None:
-            run_sweeps(setup.backend, dynamics, values, masks, setup.settings.sweeps, *terms)
-
-        rows = (dynamics.pairs[0] // table.action_count).unique_consecutive()
-        tried = torch.ones_like(self._masks).index_fill_(0, rows, False)  # a state with no data keeps its row
-        tried.view(-1)[dynamics.pairs[0]] = True
+    def _plan(self, model: CountedModel) -> None:
+        setup, table, masks, novelty = self._setup, self.kernel.table, self.kernel.masks, self.policy.novelty
+        state_count, outcomes = table.state_count, model.keys % self.kernel.key_stride
+        pairs, outcome_pairs = (model.keys // self.kernel.key_stride).unique_consecutive(return_inverse=True)
+        learners = pairs // (state_count * table.action_count)
+        outcome_learners = learners[outcome_pairs]
+        outcome_rows = outcome_learners * state_count + outcomes % (state_count + 1) % state_count
+        successor_rows = torch.zeros_like(masks[:, 0]).index_fill_(0, outcome_rows, True).nonzero()[:, 0]
+        visit_counts = _sum_by_index(model.counts, outcome_pairs, len(pairs))
+        rewards = (_sum_by_index(model.reward_sums, outcome_pairs, len(pairs)) / visit_counts).float()
+        probabilities = (model.counts / visit_counts[outcome_pairs]).float()
+        discounts = setup.gamma[outcome_learners, 0] * (state_count - outcomes).sign()
+        rows, zeros = (pairs // table.action_count).unique_consecutive(), torch.zeros_like(rewards)
+        tried = torch.ones_like(masks).index_fill_(0, rows, False)  # a state with no data keeps its row
+        tried.view(-1)[pairs] = True
         if (source := self.source) is not None:  # its greedy action counts as tried
-            q = source.table.values[rows].where(self._masks[rows], -torch.inf)
-            tried[rows] |= (q == q.amax(1, keepdim=True)) & (
-                q > source.table.values[rows].amin(1, keepdim=True)
-            )
-            mean_errors = source.sums.view(-1)[dynamics.pairs] / dynamics.visit_counts
-            rewards = rewards - source.get_weight(learner, dynamics.pairs) * mean_errors.float()
+            q = source.table.values[rows]
+            best = best_value(q, masks[rows])[:, None]
+            tried[rows] |= masks[rows] & (q == best) & (best > q.amin(1, keepdim=True))
+            mean_errors = source.sums.view(-1)[pairs] / visit_counts
+            rewards = rewards - source.get_weight(learners, pairs) * mean_errors.float()
+        iteration = QIteration(
+            table=table.values,
+            masks=masks,
+            rewards=rewards,
+            lower_bounds=zeros - torch.inf,
+            pairs=pairs,
+            expectations=zeros.clone(),
+            outcome_weights=discounts * probabilities,
+            outcome_pairs=outcome_pairs,
+            outcome_rows=outcome_rows,
+            successor_rows=successor_rows,
+            row_values=rewards.new_empty(len(table.values)),
+            pair_count=len(pairs),
+            outcome_count=len(outcomes),
+            successor_count=len(successor_rows),
+            action_count=table.action_count,
+        )
 
-        def iterate_on_tried_actions(values: Tensor, rewards: Tensor, tried: Tensor) -> None:
-            iterate(values, tried, rewards, discounts)
-            values[rows] = demote_untried_actions(values[rows], tried[rows])
+        def iterate(values: Tensor, **fields: Any) -> None:
+            kernel = iteration._replace(table=values, **fields)
+            setup.backend.bind(QIteration.run_sweep, kernel, (1, 1)).run(setup.settings.sweeps)
+            if "masks" in fields:
+                values[rows] = demote_untried_actions(values[rows], kernel.masks[rows])
 
-        iterate_on_tried_actions(table.values, rewards, tried)
+        iterate(table.values, masks=tried)
         behavior_values = self.policy.q_function.table.values
         if novelty is None:  # untried actions keep --initial-q, as in a table
-            iterate(behavior_values, self._masks, rewards, discounts)
-            return
-        bonuses, zeros = compute_novelty_bonus(dynamics.visit_counts), torch.zeros_like(rewards)
-        unsigned = dynamics._replace(outcome_signs=None)  # both players of a game seek novelty
-        terms = (zeros, zeros + NOVELTY_DISCOUNT, bonuses)
-        run_sweeps(setup.backend, unsigned, novelty.table.values, self._masks, setup.settings.sweeps, *terms)
-        tried = self._masks if setup.settings.init else tried  # the source's values are worth acting on
-        iterate_on_tried_actions(behavior_values, rewards + self._estimate_noise()[learner] * bonuses, tried)
+            return iterate(behavior_values)
+        bonuses = compute_novelty_bonus(visit_counts)
+        weights = NOVELTY_DISCOUNT * probabilities * (outcomes != state_count)  # unsigned in a game too
+        iterate(novelty.values, rewards=zeros, lower_bounds=bonuses, outcome_weights=weights)
 
-    def _estimate_noise(self) -> Tensor:
-        """Return each learner's root mean square of the one-step TD errors on the model, [L]."""
-        model, table, gamma = self.model, self._kernel.table, self._setup.gamma[:, 0]
-        pairs, next_states = model.keys // (table.state_count + 1), model.keys % (table.state_count + 1)
-        learner = pairs // (table.state_count * table.action_count)
-        next_values = table.values[learner * table.state_count + next_states % table.state_count].amax(1)
-        next_values = next_values if model.sign_sums is None else next_values * model.sign_sums / model.counts
-        rewards, terminated = model.reward_sums / model.counts, next_states == table.state_count
-        errors = td_target(rewards, next_values, terminated, gamma[learner]) - table.values.view(-1)[pairs]
-        square_sums, counts = (
-            model.counts.new_zeros(len(gamma)).scatter_add_(0, learner, values)
-            for values in (model.counts * errors * errors, model.counts)
-        )
-        return (square_sums / counts).sqrt().float()
-
-    def _get_fixed_size_state(self) -> StateDict:
-        kernel = self._kernel
-        return self.policy.state_dict() | {
-            **({} if self.source is None else prefix_keys(source=self.source.state_dict())),
-            "behavior_q": self.policy.q_function.table.values,
-            "masks": self._masks,
-            "buffered_keys": kernel.keys,
-            "buffered_rewards": kernel.rewards,
-            "positions": kernel.positions,
-            **({} if kernel.signs is None else {"buffered_signs": kernel.signs}),
-        }
+        targets = model.reward_sums / model.counts + discounts * table.values[outcome_rows].amax(1)
+        errors = targets - table.values.view(-1)[pairs[outcome_pairs]]
+        square_sums = _sum_by_index(model.counts * errors * errors, outcome_learners, setup.learners)
+        noise = (square_sums / _sum_by_index(visit_counts, learners, setup.learners)).sqrt().float()
+        tried = masks if setup.settings.init else tried  # the source's values are worth acting on
+        iterate(behavior_values, masks=tried, rewards=rewards + noise[learners] * bonuses)
 
     def state_dict(self) -> StateDict:
-        step_count = {"buffered_step_count": torch.tensor(self._buffered_step_count)}
-        return self._get_fixed_size_state() | step_count | prefix_keys(model=self.model.state_dict())
+        buffers = {
+            "behavior_q": self.policy.q_function.table.values,
+            "masks": self.kernel.masks,
+            "buffered_keys": self.kernel.keys,
+            "buffered_rewards": self.kernel.rewards,
+            "buffered_step_count": self._buffered_step_count,
+            "positions": self.kernel.positions,
+        }
+        source = {} if self.source is None else self.source.state_dict()
+        return self.policy.state_dict() | buffers | prefix_keys(model=self.model._asdict(), source=source)
 
     def load_state_dict(self, state: StateDict) -> None:
-        copy_state(self._get_fixed_size_state(), state)
-        self._buffered_step_count = int(state["buffered_step_count"])
-        self.model.load_state_dict(select_prefix(state, "model"))
-        kernel, step_count = self._kernel, self._buffered_step_count
-        key_count = kernel.table.values.numel() * (kernel.table.state_count + 1)
+        outcome_count = len(state["model.keys"])
+        self.model = CountedModel(*(tensor.new_empty(outcome_count) for tensor in self.model))
+        copy_state(self.state_dict(), state)
+        kernel, step_count = self.kernel, int(self._buffered_step_count)
+        key_count = kernel.table.values.numel() * kernel.key_stride
         require_indices("model.keys", self.model.keys, key_count)
         require_indices("buffered_keys", kernel.keys, key_count, -1)
         require_indices("positions", kernel.positions, min(step_count + 1, kernel.capacity))
+
+
+def _sum_by_index(values: Tensor, indices: Tensor, size: int) -> Tensor:
+    return values.new_zeros(size).scatter_add_(0, indices, values)
 
 
 def demote_untried_actions(q: Tensor, tried: Tensor) -> Tensor:

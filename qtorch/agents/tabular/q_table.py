@@ -66,6 +66,12 @@ class QTable(NamedTuple):
         offset = where(uniform < 0.5, self.second_offset, 0)
         return 2 * first_row + offset, 2 * first_row + self.second_offset - offset
 
+    def get_pair(self, learner: Value, cell: Value) -> Value:
+        if self.second_offset is None:
+            return cell
+        pair_count = self.state_count * self.action_count
+        return learner * pair_count + cell % pair_count
+
 
 class TabularQFunction(NamedTuple):
     indexer: StateIndexer | Discretizer
@@ -147,6 +153,12 @@ def create_table(setup: Setup, state_count: int, initial_value: float, estimate_
     shape = (setup.learners * estimate_count * state_count, setup.actions)
     values = torch.full(shape, initial_value, device=setup.device)
     return QTable(values, state_count, setup.actions, state_count if estimate_count == 2 else None)
+
+
+def create_q_function(setup: Setup, estimate_count: int = 1) -> TabularQFunction:
+    indexer = create_indexer(setup, estimate_count)
+    table = create_table(setup, indexer.state_count, setup.settings.initial_q, estimate_count)
+    return TabularQFunction(indexer, table)
 
 
 def require_learner_pairs(name: str, pairs: Tensor, pair_count: int) -> None:

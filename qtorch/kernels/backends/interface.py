@@ -30,6 +30,9 @@ class Backend:
         """Bind `kernel` to `state` for `shape` = (L, N). Learners not in `active`, [L, 1], may be skipped."""
         raise NotImplementedError
 
+    def bind_lanes(self, kernel: Kernel, state: Any, shape: tuple[int, int]) -> Callable[[], None] | None:
+        """Return a step that divides independent lanes among threads, or None if that gains nothing."""
+
     def capture(self, step: Callable[[], None], generator: torch.Generator) -> StepRunner:
         """Return a runner for a function that always runs the same ops, in place, drawing on `generator`."""
         return StepRunner(step)
