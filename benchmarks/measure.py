@@ -12,11 +12,14 @@ from pathlib import Path
 QTORCH = [sys.executable, "-m", "qtorch"]
 
 
-def measure_process(command: list, cwd: object = None) -> dict:
+def measure_process(command: list, cwd: object = None, input_text: str = "") -> dict:
     """Return the seconds from start to exit, the peak memory in MB, and the output."""
     # A child's peak memory starts at its parent's, so this file, run as a small process, starts the command.
     launcher = [sys.executable, "-S", __file__, *map(str, command)]
-    return json.loads(subprocess.run(launcher, stdout=subprocess.PIPE, cwd=cwd, check=True).stdout)
+    process = subprocess.run(
+        launcher, input=input_text, stdout=subprocess.PIPE, cwd=cwd, check=True, text=True
+    )
+    return json.loads(process.stdout)
 
 
 def measure_child(command: list[str]) -> dict:
@@ -33,11 +36,11 @@ def measure_child(command: list[str]) -> dict:
     }
 
 
-def measure_training(flags: str, out: Path | None = None) -> dict:
+def measure_training(flags: str, out: Path | None = None, cwd: object = None) -> dict:
     """Run `qtorch train` with logging on, and return the measurements together with result.json."""
     with tempfile.TemporaryDirectory() as directory:
         out = out or Path(directory, "run")
-        measured = measure_process([*QTORCH, "train", *flags.split(), "--out", out])
+        measured = measure_process([*QTORCH, "train", *flags.split(), "--out", out], cwd)
         return json.loads((out / "result.json").read_text()) | measured
 
 

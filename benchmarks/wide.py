@@ -9,6 +9,7 @@ imports its modules and fills the kernel cache. Each figure is one measurement.
 import argparse
 import contextlib
 import functools
+import io
 import math
 import os
 import shutil
@@ -16,16 +17,24 @@ import tempfile
 import time
 import timeit
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from measure import QTORCH, measure_process, print_header, print_row
 
 import qtorch
+from qtorch.api.exporting import predict
 from qtorch.api.trace import trace
 from qtorch.cli.parser import parse_arguments
+from qtorch.cli.play import play
 from qtorch.experiments.registry import run_experiment
 
-CORRIDOR = Path(__file__).resolve().parent.parent / "docs/examples/corridor.py"
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT_FILES = (
+    "docs/examples/corridor.py",
+    "benchmarks/batched_problems.py",
+    "benchmarks/game_problems.py",
+)
 # A command and its smaller size. {size} is that size, {size:values} a list of that many step sizes, and
 # {size:runs} that many runs. mapK.txt has about K cells, and logK.csv has K rows.
 CASES = [
@@ -33,11 +42,17 @@ CASES = [
     ("train --resume lake1000000 --steps {size}", 2 * 10**6),
     ("train --steps 20000 --seeds {size}", 100),
     ("train --env Taxi-v4 --agent model --steps {size}", 20_000),
-    ("train --env CartPole-v1 --agent mlp --steps {size} --out network{size}", 10**4),
+    ("train --env CartPole-v1 --agent mlp --steps {size}", 5000),
+    ("train --env CartPole-v1 --agent mlp --memory --steps {size}", 5000),
     ("train --env corridor.py:Corridor --max-episode-steps 100 --steps {size}", 20_000),
     ("train --env map{size}.txt --steps 1e6 --out map{size}", 250),
     ("train --env map{size}.txt --steps 1e6 --out map{size}", 10**5),
-    ("train --data log{size}.csv", 10**5),
+    ("train --init map{size} --steps 1e6", 10**5),
+    ("train --env batched_problems.py:BatchedDepot --steps {size}", 10**6),
+    ("train --env game_problems.py:Nim --env-arg heaps=(9,{size}) --steps 5e4 --out nim{size}", 10),
+    ("play nim{size} --env game_problems.py:Nim", 10),
+    ("train --data log{size}.csv --out fit{size}", 10**5),
+    ("predict fit100000 --data log{size}.csv --out actions.csv --overwrite", 10**5),
     ("solve --env map{size}.txt", 10**4),
     ("eval map{size}", 10**5),
     ("show map{size}", 250),
@@ -48,16 +63,15 @@ CASES = [
     ("trace --env Taxi-v4 --updates {size}", 100),
     ("sweep --vary alpha=0.1,0.5,0.9 --vary rule=q,sarsa --steps 5e4 --seeds {size}", 10),
     ("sweep --vary alpha={size:values} --steps 5e4 --seeds 4", 5),
+    ("tune --vary alpha=0.01..0.9 --steps 5e4 --trials {size}", 4),
     ("experiment cliff --seeds {size}", 20),
 ]
 FUNCTIONS = {
-    "train": lambda **options: qtorch.train(**options),
-    "solve": lambda **options: qtorch.solve(**options),
-    "eval": lambda **options: qtorch.evaluate(**options),
+    "eval": qtorch.evaluate,
     "show": lambda runs: qtorch.show(*runs),
-    "export": lambda **options: qtorch.export(**options),
+    "play": play,
+    "predict": predict,
     "trace": lambda **options: list(trace(**options)),
-    "sweep": lambda **options: qtorch.sweep(**options),
     "experiment": lambda name, **options: run_experiment(name, None, **options),
 }
 
@@ -76,7 +90,8 @@ def copy_run(index: int) -> str:
 def write_inputs(directory: Path) -> None:
     """Maps with walls on a tenth of their cells, and logs of a random walk on a ring of 1,000 states."""
     generator = np.random.default_rng(0)
-    shutil.copy(CORRIDOR, directory)
+    for name in ENVIRONMENT_FILES:
+        shutil.copy(ROOT / name, directory)
     for cell_count in (250, 2500, 10**4, 10**5, 10**6):
         side = math.isqrt(cell_count)
         cells = np.where(generator.random((side, side)) < 0.1, "#", ".")
@@ -94,10 +109,17 @@ def write_inputs(directory: Path) -> None:
         (directory / f"log{row_count}.csv").write_text(text)
 
 
+def list_moves(size: int) -> str:
+    """Return the standard input of `play`: it takes one object from each of Nim's heaps in turn."""
+    return f"0\n{size}\n" * size
+
+
 def time_function(directory: str, template: str, size: int) -> float:
-    with contextlib.chdir(directory):
+    moves = mock.patch("sys.stdin", io.StringIO(list_moves(size) if template.startswith("play") else ""))
+    with contextlib.chdir(directory), moves, contextlib.redirect_stdout(io.StringIO()):
         options = parse_arguments(template.format(size=Size(size)).split())
-        function, start_time = FUNCTIONS[options.pop("command")], time.perf_counter()
+        name = options.pop("command")
+        function, start_time = FUNCTIONS.get(name) or getattr(qtorch, name), time.perf_counter()
         function(**options)
         return time.perf_counter() - start_time
 
@@ -105,7 +127,7 @@ def time_function(directory: str, template: str, size: int) -> float:
 def time_command(template: str, size: int) -> dict:
     with contextlib.chdir("commands"):
         command = [*QTORCH, *template.format(size=Size(size)).split()]
-        return measure_process(command)
+        return measure_process(command, None, list_moves(size) if template.startswith("play") else "")
 
 
 def print_command_times(with_processes: bool) -> None:
@@ -114,7 +136,9 @@ def print_command_times(with_processes: bool) -> None:
     for template, size in CASES:
         sizes = (size, 10 * size)
         # A command that reads a run can be repeated; one that writes a run needs another directory.
-        is_reader = template.split()[0] in ("eval", "show", "export")
+        is_reader = (
+            template.split()[0] in ("eval", "show", "export", "predict", "play") or "--init" in template
+        )
         if "--resume" not in template:
             time_function("functions" if is_reader else "warm-up", template, size)
         cells = [f"{time_function('functions', template, each):.2f}" for each in sizes]
@@ -127,15 +151,11 @@ def print_command_times(with_processes: bool) -> None:
 
 def print_policy_times() -> None:
     print_header("policy", "`qtorch.load`, ms", "one call, µs")
-    for name, run, observation in (
-        ("table, 16 states", "lake10000000", 3),
-        ("table, 1,000,000 states", "map1000000", 3),
-        ("mlp, CartPole-v1", "network100000", [0.0] * 4),
-    ):
+    for name, run in (("table, 16 states", "lake10000000"), ("table, 1,000,000 states", "map1000000")):
         start_time = time.perf_counter()
         policy = qtorch.load(Path("functions", run))
         load_seconds = time.perf_counter() - start_time
-        call_seconds = timeit.timeit(functools.partial(policy, observation), number=5000) / 5000
+        call_seconds = timeit.timeit(functools.partial(policy, 3), number=5000) / 5000
         print_row(name, f"{1e3 * load_seconds:.0f}", f"{1e6 * call_seconds:.1f}")
 
 
