@@ -151,8 +151,7 @@ class Settings:
     network: str | None = declare_setting(None, parsing.parse_code, "mlp", "FILE.py:CLASS",
         "your own nn.Module, built as CLASS(observation_shape, action_count)", code="policy", inherited=True)
     memory: bool = declare_setting(False, parse_boolean, "mlp", "",
-        "the network also sees a summary of the episode's observations and actions", requires="interaction",
-        inherited=True)
+        "the network also sees a summary of the episode's observations and actions", inherited=True)
     hidden: tuple[int, ...] = declare_setting((64, 64), make_integer_list_parser(2, 2**14), "mlp", "K[,K...]",
         "the widths of the hidden layers", inherited=True)
     channels: tuple[int, ...] | None = declare_setting(None, make_integer_list_parser(1, 2**10), "mlp",

@@ -43,15 +43,15 @@ class PolicyGraph(torch.nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        observations = policy.observations
-        self._policy, self._space = policy, observations.source or observations.current or observations
-        space, shape = self._space, self._space.shape
+        self._policy, space, shape = policy, policy.raw_space, policy.raw_space.shape
         labels = [np.asarray(policy.actions.decode(x), object).tolist() for x in range(policy.actions.size)]
         are_integers = all(isinstance(x, int) and abs(x) < 2**63 for x in np.array(labels, object).flat)
         self._action_values = torch.tensor(np.array(labels if are_integers else range(len(labels)), np.int64))
         self.metadata: dict[str, Any] = {"action_labels": labels}
         self.metadata["action_encoding"] = "value" if are_integers else "index"
-        self._is_scalar = len(space.low) == 1 and space.is_integer and (space.finite or observations.finite)
+        self._is_scalar = (
+            len(space.low) == 1 and space.is_integer and (space.finite or policy.observations.finite)
+        )
         self._missing_values: Tensor | None = None  # what replaces NaN in each column, [D]
         rows = None if policy.seen_states is None else policy.seen_states.get_observations()
         if isinstance(space, LabelledObservations):
@@ -85,8 +85,8 @@ class PolicyGraph(torch.nn.Module):
         values = observation[:, None] if self._is_scalar else observation.flatten(1)
         if self._missing_values is not None:
             values = torch.where(values.isnan(), self._missing_values, values)
-        rows = self._rows
-        encoded, is_valid = self._space.encode_batch(values) if rows is None else find_rows(rows, values)
+        rows, space = self._rows, self._policy.raw_space
+        encoded, is_valid = space.encode_batch(values) if rows is None else find_rows(rows, values)
         if self._policy.seen_states is not None:
             encoded, is_valid = torch.where(is_valid, encoded + 1, 0), torch.ones_like(is_valid)
         if self._policy.memory is not None:

@@ -1,6 +1,8 @@
 """One learner's greedy policy, on Gymnasium's own observations and actions."""
 
+import math
 import re
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +16,17 @@ from qtorch.agents.dqn.layers import RMS_EPSILON, Mlp
 from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.envs.memory import Memory
 from qtorch.envs.wrappers import SeenStates, load_statistics
-from qtorch.errors import UsageError
+from qtorch.errors import UsageError, require_at_most
 from qtorch.kernels.backends.eager import EagerBackend
 from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.targets import mask_values
 from qtorch.logs.cells import CellParser
 from qtorch.logs.column_roles import find_columns
-from qtorch.logs.labels import LabelledObservations
-from qtorch.logs.table import open_table
+from qtorch.logs.labels import LabelIndex, LabelledObservations, convert_to_labels
+from qtorch.logs.table import Column, convert_cell, open_table
 from qtorch.types import QFunction, Setup, StateDict
+
+_MAX_SUMMARY_SIZE = 2**28  # float32 values
 
 
 class Policy:
@@ -35,7 +39,9 @@ class Policy:
         self.q_function = create_q_function(factory, weights)
         self.device = next(iter(weights.values())).device
         self.observations, self.actions = factory.observations, factory.actions
+        self.raw_space = self.observations.current or self.observations.source or self.observations
         self.masks = None if masks is None else masks.to(self.device)  # [S, A]
+        self._columns = factory.settings.columns or {}
         self._cached_actions: dict[int, int] = {}
         network: Any = self.q_function
         is_mlp = isinstance(getattr(network, "body", None), Mlp) and self.device.type == "cpu"
@@ -45,8 +51,7 @@ class Policy:
         self.seen_states = None if self.observations.source is None else SeenStates(self.observations)
         if self.seen_states is not None:
             self.seen_states.load(self.wrapper_state, frozen=True)
-        current = self.observations.current
-        self.memory = None if current is None else Memory(current, self.actions.size)
+        self.memory = self.observations.current and Memory(self.raw_space, self.actions.size)
         self.reset()
 
     def reset(self) -> None:
@@ -56,12 +61,12 @@ class Policy:
 
     def _encode(self, observation: Any, player: int | None = None) -> int | np.ndarray:
         observation = self.observations.add_player(observation, player)
-        if self.memory is not None and (space := self.observations.current):
-            inputs = self._summary, self._action, space.encode(observation, strict=False)
+        if self.memory is not None:
+            inputs = self._summary, self._action, self.raw_space.encode(observation, strict=False)
             return self.memory.advance(*map(torch.as_tensor, inputs)).numpy()
         if self.seen_states is None:
             return self.observations.encode(observation, strict=False)
-        return self.seen_states.get_index(self.seen_states.source.encode_key(observation, strict=False))
+        return self.seen_states.get_index(self.raw_space.encode_key(observation, strict=False))
 
     def has_row(self, observation: Any, player: int | None = None) -> bool:
         """Return False if a table with `max_states` gave `observation` no row of its own in training."""
@@ -100,39 +105,40 @@ class Policy:
 
     def predict(self, table: Any) -> np.ndarray:
         """Return an action for each row of a DataFrame, a dictionary of arrays or a file."""
-        if self.memory is not None:
-            raise UsageError("a policy with --memory needs whole episodes; call it on each observation")
-        encoded, masks = self._read_states(table)
-        indices = self.select_actions(self.batch_q_values(encoded), encoded, masks).cpu().numpy()
+        table, names = open_table(table, self.list_state_columns()), defaultdict(list)
+        for name in self.list_state_columns():
+            is_vector = name not in getattr(self.raw_space, "names", ())
+            if not (found := find_columns(name, table.column_names, is_vector)):
+                raise UsageError(f"{table.name} lacks the state's column {name!r}")
+            names["state"] += found
+        for role in ("allowed_actions", *("episode", "step", "action") * bool(self.memory)):
+            for name in ("+".join(self._columns.get(role, [role])), role):
+                names[role] = names[role] or find_columns(name, table.column_names, role == "action")
+        cells = table.read_columns([name for each in names.values() for name in each])
+        columns = {role: [cells[name] for name in each] for role, each in names.items()}
+        if not (row_count := len(columns["state"][0].values)):
+            raise UsageError(f"{table.name} has no rows")
+        parser, masks = CellParser(table, np.arange(row_count)), None
+        for column in columns["allowed_actions"]:
+            masks = torch.from_numpy(parser.parse_action_masks(column, self.actions))
+        encoded = self._encode_states(parser, columns["state"])
         labels = list(map(self.actions.decode, range(self.actions.size)))
+        if self.memory is not None:
+            encoded = _summarize_table(self.memory, encoded, parser, columns, labels)
+        indices = self.select_actions(self.batch_q_values(encoded), encoded, masks).cpu().numpy()
         has_objects = any(isinstance(label, str | tuple) for label in labels)
         return (np.fromiter(labels, object) if has_objects else np.array(labels))[indices]
 
     def list_state_columns(self) -> list[str]:
         """Return the names of a log's state columns or of a Dict's entries, or else `state`."""
-        space = self.observations.source or self.observations
-        if isinstance(space, LabelledObservations):
+        if isinstance(space := self.raw_space, LabelledObservations):
             return list(dict.fromkeys(re.sub(r"\[\d+\]$", "", name) for name in space.names))
         return list(dict.fromkeys(x[0] if x and isinstance(x[0], str) else "state" for x in space.paths))
 
-    def _read_states(self, data: Any) -> tuple[Tensor, Tensor | None]:
-        """Return the encoded states, [B] or [B, D], and the allowed actions, [B, A], if `data` has them."""
-        space, expected_names = self.observations.source or self.observations, self.list_state_columns()
-        table, state_names = open_table(data, expected_names), []
-        for name in expected_names:
-            if not (found := find_columns(name, table.column_names, name not in getattr(space, "names", ()))):
-                raise UsageError(f"{table.name} lacks the state's column {name!r}")
-            state_names += found
-        mask_names = find_columns(getattr(self.actions, "mask_column", "allowed_actions"), table.column_names)
-        mask_names = mask_names or find_columns("allowed_actions", table.column_names)
-        cells, masks = table.read_columns(state_names + mask_names), None
-        if not (row_count := len(cells[state_names[0]].values)):
-            raise UsageError(f"{table.name} has no rows")
-        parser = CellParser(table, np.arange(row_count))
-        for name in mask_names:
-            masks = torch.from_numpy(parser.parse_action_masks(cells[name], self.actions))
-        labels = getattr(space, "labels", [None] * len(space.low))
-        columns = parser.parse_components([cells[name] for name in state_names], labels)
+    def _encode_states(self, parser: CellParser, columns: list[Column]) -> Tensor:
+        """Return [B] or [B, D]."""
+        space = self.raw_space
+        columns = parser.parse_components(columns, getattr(space, "labels", [None] * len(space.low)))
         if isinstance(space, LabelledObservations):
             encoded, is_known = map(torch.from_numpy, space.encode_columns(columns))
         else:
@@ -144,10 +150,10 @@ class Policy:
         if rows := (~is_known).nonzero()[:, 0].tolist():
             state = ", ".join(f"{column.name}={column.get_cell(rows[0])!r}" for column in columns)
             raise UsageError(
-                f"{table.locate_row(rows[0])}: unknown state {state:.200}; correct or remove the rows whose "
-                f"state, label or missing value did not occur in training ({len(rows):,} in all)"
+                f"{parser.table.locate_row(rows[0])}: unknown state {state:.200}; correct or remove the rows "
+                f"whose state, label or missing value did not occur in training ({len(rows):,} in all)"
             )
-        return encoded if encoded.is_floating_point() else encoded.long(), masks
+        return encoded if encoded.is_floating_point() else encoded.long()
 
     @torch.no_grad()
     def _compute_q_values(self, encoded: Any) -> Tensor:
@@ -180,6 +186,39 @@ class Policy:
         """Like `batch_q_values`, on the CPU, with −inf for the actions that were masked in training."""
         masks = None if self.masks is None else self.masks[encoded]
         return mask_values(self.batch_q_values(encoded).float(), masks).cpu()
+
+
+def summarize_episodes(memory: Memory, states: Tensor, actions: Tensor, is_start: np.ndarray) -> Tensor:
+    """Return the summary in each of N rows, [N, M]. The rows of an episode are consecutive and in order."""
+    shape, is_last = (len(states), len(memory.observations.low)), np.roll(is_start, -1)
+    require_at_most(
+        "the values of --memory for all rows", math.prod(shape), _MAX_SUMMARY_SIZE, "use fewer rows"
+    )
+    summaries, rows = torch.zeros(shape), np.flatnonzero(is_start)
+    previous_actions = actions.long().roll(1).masked_fill(torch.from_numpy(is_start), -1)
+    while len(rows):
+        summaries[rows] = memory.advance(summaries[rows - 1], previous_actions[rows], states[rows])
+        rows = rows[~is_last[rows]] + 1
+    return summaries
+
+
+def _summarize_table(
+    memory: Memory, states: Tensor, parser: CellParser, columns: Any, labels: list
+) -> Tensor:
+    """`columns` are by role, and `labels` are those of the actions. The result is in the table's order."""
+    if not (columns["episode"] and columns["action"]):
+        raise UsageError(
+            f"a policy with --memory needs an episode and an action column in {parser.table.name}"
+        )
+    episodes = convert_to_labels(parser.require_values(parser.select_scalars(*columns["episode"])))[0]
+    order = np.lexsort((*map(parser.parse_steps, columns["step"]), episodes))
+    parts, index = parser.parse_components(columns["action"]), LabelIndex(list(map(convert_cell, labels)))
+    cells = zip(*(map(part.get_cell, parser.rows) for part in parts), strict=True)
+    actions = np.array([index.find(cell if cell[1:] else cell[0]) for cell in cells], float)
+    is_start, inverse = np.diff(episodes[order], prepend=-1) != 0, order.argsort()
+    is_unknown = np.isnan(actions) & ~np.roll(is_start, -1)[inverse]
+    parser.reject_rows(parts[0], is_unknown, "but must be a known action, except in an episode's last row")
+    return summarize_episodes(memory, states[order], torch.from_numpy(actions[order]), is_start)[inverse]
 
 
 class _NumpyMlp:

@@ -1,7 +1,7 @@
 """A log as arrays of transitions, ordered by episode, with the spaces that its labels define."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -200,7 +200,6 @@ class _LogReader(CellParser):
             self.reject_rows(self.select_scalars(column), (propensity <= 0) | (propensity > 1), problem)
         for column in columns["allowed_actions"]:
             masks = self.parse_action_masks(column, actions)
-            actions = replace(actions, mask_column=column.name)
             is_forbidden = ~masks[np.arange(len(action)), action]
             self.reject_rows(column.select_rows(self.rows), is_forbidden, "which lacks this row's action")
             is_continued = np.zeros_like(is_break) if starts is None else ~np.roll(starts, -1) & ~is_break

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property, partial
 from typing import Any
@@ -199,7 +199,6 @@ class LabelledObservations(Observations):
 @dataclass(frozen=True, kw_only=True)
 class LabelledActions(Actions):
     labels: list[Any]  # for each action: a label, or a list of labels if it has several columns
-    mask_column: str = "allowed_actions"  # the log's name for that role, which `predict` also looks for
 
     def decode(self, index: int) -> Any:
         label = self.labels[index]
@@ -259,7 +258,12 @@ def infer_observations(
 
 
 def restore_spaces(notes: Mapping[str, Any]) -> tuple[Observations, Actions]:
-    """Return the spaces in a checkpoint's notes."""
-    if "labels" in notes["actions"]:
-        return LabelledObservations(**notes["observations"]), LabelledActions(**notes["actions"])
-    return Observations.from_json(notes["observations"]), Actions(**notes["actions"])
+    """Return the spaces in a checkpoint's notes, some of which have the unused entry `mask_column`."""
+    if "labels" not in notes["actions"]:
+        return Observations.from_json(notes["observations"]), Actions(**notes["actions"])
+    space: Observations = LabelledObservations(
+        **notes["observations"].get("current") or notes["observations"]
+    )
+    if notes["observations"].get("current"):  # with --memory, the labels are those of the summarized space
+        space = replace(Observations.from_json(notes["observations"] | {"current": None}), current=space)
+    return space, LabelledActions(**{key: x for key, x in notes["actions"].items() if key != "mask_column"})

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qtorch.config.schema import Overrides, Settings, format_flag
+from qtorch.config.schema import Overrides, Settings
 from qtorch.errors import UsageError
 from qtorch.logs.dataset import Dataset
 
@@ -16,7 +16,8 @@ def compute_effective_horizon(gamma: float) -> float:
 
 
 def choose_agent(overrides: Overrides, dataset: Dataset) -> str:
-    return "model" if dataset.observations.finite or overrides.keys() & {"bins", "bounds"} else "mlp"
+    has_table = dataset.observations.finite or overrides.keys() & {"bins", "bounds"}
+    return "model" if has_table and not overrides.get("memory") else "mlp"
 
 
 def _check_settings(overrides: Overrides, dataset: Dataset) -> None:
@@ -24,15 +25,15 @@ def _check_settings(overrides: Overrides, dataset: Dataset) -> None:
     if agent not in ("model", "table", "mlp"):
         raise UsageError("--data works with --agent model, table or mlp, not with a custom agent")
     if overrides.keys() & {"bins", "bounds"} and dataset.observations.finite:
-        raise UsageError(
-            f"--bins and --bounds are for continuous states, and those of {dataset.name} are finite"
-        )
+        raise UsageError(f"--bins and --bounds are for continuous states; those of {dataset.name} are finite")
+    if overrides.get("memory") and (dataset.is_episode_start is None or dataset.is_episode_start.all()):
+        raise UsageError(f"--memory needs episodes of several rows; give {dataset.name} an episode column")
     if overrides.get("seeds", 1) > 1:
         raise UsageError("--data trains one learner; instead of --seeds, repeat the run with another --seed")
     if overrides.get("rule", "q") not in ("q", "double"):
         raise UsageError(f"--rule {overrides['rule']} does not apply to --data; use q or double")
     if agent == "model" and "steps" in overrides:
-        raise UsageError(f"with --data, {format_flag('steps')} is for --agent table or mlp, not model")
+        raise UsageError("with --data, --steps is for --agent table or mlp, not model")
     if agent != "mlp" and overrides.get("device", "cpu") != "cpu":
         raise UsageError(f"with --data, --agent {agent} runs on the CPU; remove --device")
 
@@ -44,7 +45,7 @@ def get_log_defaults(overrides: Overrides, dataset: Dataset, agent_defaults: Ove
     values = dict(agent_defaults) | {"pessimism": 1.0}
     if overrides["agent"] == "mlp":
         is_perceptron = values["hidden"] and not values.get("channels")
-        if space.finite:
+        if space.finite and not overrides.get("memory"):
             return values | {"steps": 5000, "alpha": 0.0015, "batch_size": max(values["batch_size"], 256)}
         # More updates than the values and the rows need would only fit the rewards' noise.
         horizon = min(horizon, len(dataset.action) / max(1, dataset.terminated.sum()))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qtorch.config.schema import Overrides, Settings
+from qtorch.envs.memory import add_memory
 from qtorch.errors import UsageError
 from qtorch.evaluation.exact import ExactEvaluator
 from qtorch.evaluation.failures import FailureLog
@@ -24,8 +25,10 @@ class EnvAdapter:
     """Matches the log's labels with an environment's observations and actions, by value."""
 
     def __init__(self, env_spec: EnvSpec, observations: Any, actions: Any, overrides: Overrides) -> None:
-        """`observations` and `actions` are the log's labelled spaces."""
-        self.env_spec, self._observations = env_spec, observations
+        """`observations` and `actions` are the spaces of a run on a log."""
+        if has_memory := observations.current is not None:
+            env_spec, observations = env_spec.without_memory or env_spec, observations.current
+        self.env_spec, self._observations = add_memory(env_spec) if has_memory else env_spec, observations
         self._unknown_states: set[tuple] = set()
         names = [name.lower() for name in overrides.get("action_names") or env_spec.action_names]
         if len(names) not in (0, env_spec.actions.size):
@@ -45,6 +48,13 @@ class EnvAdapter:
                 self._reject(f"it has no action {label!r}{remedy}")
         if len(set(indices)) < actions.size:
             self._reject("two of the log's actions name the same action in it")
+        if has_memory and (observations.levels, indices) != (
+            env_spec.observations.levels,
+            [*range(len(values))],
+        ):
+            self._reject(
+                "with --memory, it needs all the actions in order, and a Box or all the states of a Discrete"
+            )
         self.action_indices = torch.tensor(indices)
 
     def _reject(self, cause: str) -> NoReturn:
@@ -70,7 +80,7 @@ class EnvAdapter:
         self, policy: Policy, settings: Settings, seed: int, fallback_action: int
     ) -> tuple[Metrics, ExactEvaluator, int]:
         """Also return how many states the evaluation met that the log lacks."""
-        q_function = self.create_q_function(policy, fallback_action)
+        q_function = policy.q_function if policy.memory else self.create_q_function(policy, fallback_action)
         # Eagerly: compiling the kernels would take longer than these few episodes.
         settings = replace(settings, device="cpu", backend="eager")
         scores = score_q_function(self.env_spec, settings, q_function, seed, {}, FailureLog(1))

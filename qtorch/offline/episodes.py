@@ -1,13 +1,15 @@
 """The episodes of a log: the return that the estimates measure, the time limit, and which are copies."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from qtorch.config.schema import Settings
+from qtorch.envs.memory import Memory
+from qtorch.inference.policy import summarize_episodes
 from qtorch.kernels.random import derive_seed
 from qtorch.logs.dataset import Dataset
 from qtorch.logs.labels import MAX_CATEGORY_COUNT
@@ -107,6 +109,18 @@ def truncate_at_time_limit(dataset: Dataset, objective: Objective) -> Dataset:
     )
 
 
+def summarize_log(log: Dataset) -> Dataset:
+    """Return the log whose states are the summaries of `--memory`."""
+    assert log.is_episode_start is not None
+    memory, arrays = Memory(log.observations, log.actions.size), (log.observation, log.next_observation)
+    states, successors, actions = map(torch.from_numpy, (*arrays, log.action.astype(np.int64)))
+    summaries = summarize_episodes(memory, states, actions, log.is_episode_start)
+    is_known = not log.observations.finite or log.next_observation < log.observations.size
+    changes: Any = {"observations": memory.observations, "is_transition": log.is_transition & is_known}
+    next_summaries = memory.advance(summaries, actions, successors)
+    return replace(log, observation=summaries.numpy(), next_observation=next_summaries.numpy(), **changes)
+
+
 class Sample(NamedTuple):
     """Some whole episodes of a log, without their copies. Each tensor is [N]."""
 
@@ -162,10 +176,11 @@ def _find_originals(dataset: Dataset, rows: np.ndarray, steps: np.ndarray) -> np
     return keys // np.gcd.reduce(counts) if may_repeat else keys
 
 
-def draw_sample(dataset: Dataset, objective: Objective, seed: int) -> Sample:
+def draw_sample(dataset: Dataset, objective: Objective, settings: Settings) -> Sample:
     """Return the rows for the estimates. In a large log they are those of random episodes."""
-    generator, lengths = np.random.default_rng(derive_seed(seed, 7)), objective.lengths
-    size = _MAX_FINITE_SAMPLE_SIZE if dataset.observations.finite else _MAX_CONTINUOUS_SAMPLE_SIZE
+    generator, lengths = np.random.default_rng(derive_seed(settings.seed, 7)), objective.lengths
+    is_finite = dataset.observations.finite and not settings.memory
+    size = _MAX_FINITE_SAMPLE_SIZE if is_finite else _MAX_CONTINUOUS_SAMPLE_SIZE
     steps, max_length = objective.list_steps(), size // _MIN_SAMPLE_EPISODES
     is_drawn = generator.permutation(len(lengths)) < size / np.minimum(lengths, max_length).mean()
     rows = np.flatnonzero(np.repeat(is_drawn, lengths) & (steps < max_length))

@@ -25,8 +25,8 @@ from qtorch.kernels.discretizer import compute_states
 from qtorch.kernels.rows import get_action_value
 from qtorch.kernels.updates import compute_step_size
 from qtorch.logs.dataset import Dataset
+from qtorch.offline import episodes
 from qtorch.offline.comparison import Learners, compare_with_behavior, describe_log
-from qtorch.offline.episodes import create_objective, draw_sample, split_rows, truncate_at_time_limit
 from qtorch.offline.pessimism import solve_log
 from qtorch.offline.source_run import add_source_values
 from qtorch.spaces import Observations
@@ -183,15 +183,18 @@ def learn_from_log(
     dataset: Dataset, factory: AgentFactory, on_progress: Callable[[int, float], None]
 ) -> LogOutcome:
     """`on_progress` receives the number of updates and the completed fraction."""
-    settings, objective = factory.settings, create_objective(dataset, factory.settings)
-    log, sample = truncate_at_time_limit(dataset, objective), draw_sample(dataset, objective, settings.seed)
-    row_sets, fitter = split_rows(log, sample), _Fitter(factory, on_progress)
+    settings, objective = factory.settings, episodes.create_objective(dataset, factory.settings)
+    sample = episodes.draw_sample(dataset, objective, settings)
+    result = describe_log(dataset, settings, sample)
+    dataset = episodes.summarize_log(dataset) if settings.memory else dataset
+    log = episodes.truncate_at_time_limit(dataset, objective)
+    row_sets, fitter = episodes.split_rows(log, sample), _Fitter(factory, on_progress)
     levels = list(_DEFAULT_LEVELS) if settings.pessimism is None else [settings.pessimism]
     if dataset.observations.finite or settings.agent != "mlp":
         learners, weights = fitter.fit_finite(log, row_sets)
     else:
         learners, weights = fitter.fit_continuous(log, row_sets, levels := [_IMITATION_LEVEL, *levels])
-    best, result = min(1, len(levels) - 1), describe_log(dataset, settings, sample)
+    best = min(1, len(levels) - 1)
     if len(row_sets) > 1:
         candidates = list(range(len(levels))) if settings.pessimism is None else [best]
         best, comparison = compare_with_behavior(dataset, objective, sample, learners, candidates)
@@ -205,6 +208,5 @@ def learn_from_log(
     curves, learner = {tag: [(settings.steps or 0, x, 0.0)] for tag, x in scalars.items()}, best - len(levels)
     if fitter.td_errors:
         curves["learning/td_error"] = [(count, x[learner], 0.0) for count, x in fitter.td_errors.items()]
-    return LogOutcome(
-        {name: x[learner, None].clone() for name, x in weights.items()}, fitter.masks, curves, result
-    )
+    weights = {name: tensor[learner, None].clone() for name, tensor in weights.items()}
+    return LogOutcome(weights, fitter.masks, curves, result)

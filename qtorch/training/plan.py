@@ -100,22 +100,22 @@ def create_plan(overrides: Overrides, env_spec: EnvSpec | None = None) -> Plan:
 def _create_log_plan(overrides: Overrides, code: Mapping[str, Any], source: Checkpoint | None) -> Plan:
     is_tabular = "agent" in overrides and "bins" in _select_agent(overrides, code).setting_names
     prefer_finite = is_tabular and not overrides.keys() & {"bins", "bounds"}
-    prefer_finite = source.observations.finite if source else prefer_finite
+    source_space = source and (source.observations.current or source.observations)
+    prefer_finite = source_space.finite if source_space else prefer_finite
     log, adapter = load_dataset(overrides["data"], overrides.get("columns"), prefer_finite), None
     env_spec = load_env(overrides) if "env" in overrides else None
-    if source:
-        spec = EnvSpec(
-            f"of {source.directory}", "", source.observations, source.actions, None, NotImplemented
-        )
+    if source and source_space:
+        spec = EnvSpec(f"of {source.directory}", "", source_space, source.actions, None, NotImplemented)
         names = {"action_names": env_spec and env_spec.action_names}
         log = extend_spaces(log, spec, names | source.overrides | dict(overrides))
     values = {"agent": choose_agent(overrides, log)} | name_objects(overrides) | {"data": log.name}
-    definition, time_limit = _select_agent(values, code), None
+    definition, time_limit = _select_agent(values, code), env_spec and env_spec.time_limit
+    spec = EnvSpec(log.name, "data", log.observations, log.actions, time_limit, NotImplemented, True)
+    spec = add_memory(spec) if overrides.get("memory") else spec
     if env_spec:
         _check_game(overrides, env_spec)
-        adapter = EnvAdapter(env_spec.held_out or env_spec, log.observations, log.actions, overrides)
-        values, time_limit = values | _describe_env(env_spec), env_spec.time_limit
-    spec = EnvSpec(log.name, "data", log.observations, log.actions, time_limit, NotImplemented, True)
+        adapter = EnvAdapter(env_spec.held_out or env_spec, spec.observations, log.actions, overrides)
+        values |= _describe_env(env_spec)
     defaults = get_log_defaults(values, log, _add_defaults(values, definition, spec))
     defaults |= {"final_episodes": 100} | ({"alpha_end": None} if "alpha" in overrides else {})
     settings = definition.create_settings(defaults | values)

@@ -52,7 +52,7 @@ def _describe_spaces(run: Checkpoint | EnvSpec | AgentFactory) -> str:
     space = run.observations.source or run.observations
     bounds = zip(space.levels, space.low, space.high, strict=True)
     columns = [f"{low:g} to {high:g}" if levels else "continuous" for levels, low, high in bounds]
-    labels = [x for x in getattr(space, "labels", ()) if x and x != list(range(len(x)))]
+    labels = [x for x in getattr(space.current or space, "labels", ()) if x and x != list(range(len(x)))]
     details = ", ".join(map(str, columns + labels))
     return f"{run.actions.size} actions and {len(columns)} observed values ({details})"
 
