@@ -93,14 +93,14 @@ def compare_with_behavior(
     """
 
     def score_learners(part: Sample, fit: int, indices: list[int]) -> list[_Score]:
-        allowed, matches = dataset.allowed_actions, []
+        allowed, horizon, matches = dataset.allowed_actions, objective.horizon + objective.extra_steps, []
         for rows in map(Tensor.numpy, part.rows.split(2**22 // dataset.actions.size)):
             q = learners(fit, torch.from_numpy(dataset.observation[rows]))[indices]
             actions = select_greedy_action(q, None if allowed is None else torch.from_numpy(allowed[rows]))
             matches.append(actions == torch.from_numpy(dataset.action[rows]))
         features = _create_features(dataset, part.rows.numpy(), learners, fit)
-        behavior = evaluate_policy(part, objective.horizon, features, None)
-        policies = (evaluate_policy(part, objective.horizon, features, x) for x in torch.cat(matches, 1))
+        behavior = evaluate_policy(part, horizon, features, None)
+        policies = (evaluate_policy(part, horizon, features, x) for x in torch.cat(matches, 1))
         return [_Score(policy, behavior, policy.subtract(behavior)) for policy in policies]
 
     count = 2 if len(candidates) == 1 else 4
@@ -193,7 +193,8 @@ def _decide_verdict(result: dict[str, Any], objective: Objective) -> dict[str, A
 
 def describe_log(dataset: Dataset, settings: Settings, sample: Sample) -> dict[str, Any]:
     """Return the entries of result.json for a log that is too small for a comparison."""
-    starts, other_kind, diagnosis = dataset.is_episode_start, "binned" if settings.bins else "continuous", {}
+    starts, diagnosis = dataset.is_episode_start, {}
+    kind = "finite" if dataset.observations.finite else "binned" if settings.bins else "continuous"
     for labels in (*dataset.observations.labels, dataset.actions.labels):
         if similar := find_similar_labels(labels or ()):
             diagnosis["similar-labels"] = (
@@ -206,7 +207,7 @@ def describe_log(dataset: Dataset, settings: Settings, sample: Sample) -> dict[s
         "notes": dataset.notes,
         "copied_rows": int((sample.copy_counts - 1).sum()),
         "episodes": None if starts is None else int(starts.sum()),
-        "state_kind": "finite" if dataset.observations.finite else other_kind,
+        "state_kind": "summarized" if settings.memory else kind,
         "actions": dataset.actions.size,
         "diagnosis": diagnosis,
         "verdict": "unclear",

@@ -35,6 +35,7 @@ class Objective(NamedTuple):
     time_limit: int | None = None  # the length at which episodes were cut off, but logged as terminated
     logged_return: float | None = None
     logged_error: float = 0.0  # the standard error of `logged_return`
+    extra_steps: int = 0  # for the estimator, where all episodes terminate but its features blur the time
 
     def list_steps(self) -> np.ndarray:
         """Return each row's index in its episode, [N]."""
@@ -87,26 +88,29 @@ def compute_return_bounds(dataset: Dataset, objective: Objective) -> list[float]
     return bounds
 
 
-def truncate_at_time_limit(dataset: Dataset, objective: Objective) -> Dataset:
-    """Treat terminations by a time limit as truncations, since a policy would take them for random risks.
+def resolve_time_limit(log: Dataset, objective: Objective) -> tuple[Dataset, Objective]:
+    """Return the log in which a time limit truncates, since a policy would take it for a random risk.
 
-    They stay where the state shows that the time is up, and if they pay the episode's outcome.
+    Its terminations stay if they pay the episode's outcome, and where the state shows that the time is up.
+    If every last state shows that, they are ordinary terminations for the objective too.
     """
     if objective.time_limit is None:
-        return dataset
-    is_last = objective.list_steps() == objective.time_limit - 1
-    square_deviations = (dataset.reward - dataset.reward[~is_last].mean()) ** 2
-    if square_deviations[is_last].mean() > 4 * square_deviations[~is_last].mean():
-        return dataset
-    states, earlier = dataset.observation[is_last], dataset.observation[~is_last]
-    is_last[is_last.copy()] = (
-        np.isin(states, earlier)
-        if dataset.observations.finite
-        else ((earlier.min(0) <= states) & (states <= earlier.max(0))).all(1)
+        return log, objective
+    is_last, is_finite = objective.list_steps() == objective.time_limit - 1, log.observations.finite
+    states, earlier = log.observation[is_last], log.observation[~is_last]
+    is_inside = (
+        np.isin(states, earlier) if is_finite else states == states.clip(earlier.min(0), earlier.max(0))
+    )
+    if not (is_hidden := is_inside.reshape(len(states), -1).all(1)).any():
+        extra_steps = objective.horizon * (objective.horizon == objective.time_limit)
+        return log, objective._replace(time_limit=None, extra_steps=extra_steps)
+    square_deviations = (log.reward - log.reward[~is_last].mean()) ** 2
+    is_last[is_last.copy()] = is_hidden & (
+        square_deviations[is_last].mean() <= 4 * square_deviations[~is_last].mean()
     )
     return replace(
-        dataset, terminated=dataset.terminated & ~is_last, is_transition=dataset.is_transition & ~is_last
-    )
+        log, terminated=log.terminated & ~is_last, is_transition=log.is_transition & ~is_last
+    ), objective
 
 
 def summarize_log(log: Dataset) -> Dataset:

@@ -184,20 +184,22 @@ def learn_from_log(
 ) -> LogOutcome:
     """`on_progress` receives the number of updates and the completed fraction."""
     settings, objective = factory.settings, episodes.create_objective(dataset, factory.settings)
+    log = episodes.summarize_log(dataset) if settings.memory else dataset
+    training_log, objective = episodes.resolve_time_limit(log, objective)
     sample = episodes.draw_sample(dataset, objective, settings)
     result = describe_log(dataset, settings, sample)
-    dataset = episodes.summarize_log(dataset) if settings.memory else dataset
-    log = episodes.truncate_at_time_limit(dataset, objective)
-    row_sets, fitter = episodes.split_rows(log, sample), _Fitter(factory, on_progress)
+    row_sets, fitter = episodes.split_rows(training_log, sample), _Fitter(factory, on_progress)
     levels = list(_DEFAULT_LEVELS) if settings.pessimism is None else [settings.pessimism]
-    if dataset.observations.finite or settings.agent != "mlp":
-        learners, weights = fitter.fit_finite(log, row_sets)
+    if log.observations.finite or settings.agent != "mlp":
+        learners, weights = fitter.fit_finite(training_log, row_sets)
     else:
-        learners, weights = fitter.fit_continuous(log, row_sets, levels := [_IMITATION_LEVEL, *levels])
+        learners, weights = fitter.fit_continuous(
+            training_log, row_sets, levels := [_IMITATION_LEVEL, *levels]
+        )
     best = min(1, len(levels) - 1)
     if len(row_sets) > 1:
         candidates = list(range(len(levels))) if settings.pessimism is None else [best]
-        best, comparison = compare_with_behavior(dataset, objective, sample, learners, candidates)
+        best, comparison = compare_with_behavior(log, objective, sample, learners, candidates)
         result |= comparison | {"diagnosis": result["diagnosis"] | comparison["diagnosis"]}
     result |= fitter.coverage | ({"pessimism": levels[best]} if settings.pessimism is None else {})
 

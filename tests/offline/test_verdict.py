@@ -114,6 +114,16 @@ def test_a_time_limit_that_is_logged_as_termination_is_not_a_risk():
     assert run.result["estimated_value"] == pytest.approx(-498, abs=3 * 0.2 / 16)
 
 
+def test_a_continuous_state_that_shows_the_time_loses_no_final_reward():
+    """Every episode earns 1 in its last step, so that is the value of every policy."""
+    generator, is_last = np.random.default_rng(0), np.arange(30) == 29
+    states = {"state_x": generator.normal(size=(40, 30)), "state_time": np.arange(30) / 30}
+    actions = generator.integers(2, size=(40, 30))
+    log = make_episodes([30] * 40, **states, action=actions, reward=1.0 * is_last, terminated=is_last)
+    result = train(data=log, steps=5, pessimism=1, backend="eager").result
+    assert (result["estimated_value"], result["behavior_value"]) == pytest.approx((1, 1), abs=0.01)
+
+
 def test_the_horizon_is_a_given_step_limit_even_if_no_logged_episode_reaches_it():
     lengths = np.tile([1, 1, 1, 1, 2, 2, 3, 4], 4)
     stops = np.arange(1, 5) == lengths[:, None]
