@@ -51,7 +51,7 @@ class Policy:
         self.seen_states = None if self.observations.source is None else SeenStates(self.observations)
         if self.seen_states is not None:
             self.seen_states.load(self.wrapper_state, frozen=True)
-        self.memory = self.observations.current and Memory(self.raw_space, self.actions.size)
+        self.memory = Memory(self.raw_space, self.actions.size) if self.observations.current else None
         self.reset()
 
     def reset(self) -> None:
@@ -105,7 +105,7 @@ class Policy:
 
     def predict(self, table: Any) -> np.ndarray:
         """Return an action for each row of a DataFrame, a dictionary of arrays or a file."""
-        table, names = open_table(table, self.list_state_columns()), defaultdict(list)
+        table, names = open_table(table, self.list_state_columns()), defaultdict[str, list](list)
         for name in self.list_state_columns():
             is_vector = name not in getattr(self.raw_space, "names", ())
             if not (found := find_columns(name, table.column_names, is_vector)):

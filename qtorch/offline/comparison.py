@@ -159,7 +159,6 @@ def _summarize_scores(dataset: Dataset, objective: Objective, held_out: _Score, 
         "improvement_rows": row_count,
         "uses_propensity": dataset.propensity is not None,
         "held_out_support": support,
-        "coverage": support,  # finite states replace it with the share of logged pairs
     }
 
 

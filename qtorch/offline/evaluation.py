@@ -25,9 +25,10 @@ _CONFOUNDED_SHARE = 0.03
 def create_sparse_map(rows: Any, columns: Any, weights: Any, height: int, width: int) -> LinearMap:
     """Return the product with a sparse matrix. The weights of repeated entries add up."""
     keys, indices = factorize(np.asarray(rows) * width + np.asarray(columns))
-    arrays = np.searchsorted(keys, np.arange(height + 1) * width), keys % width, np.bincount(indices, weights)
+    starts, values = np.searchsorted(keys, np.arange(height + 1) * width), np.bincount(indices, weights)
+    arrays: Any = map(torch.from_numpy, (starts, keys % width, values.astype(float, copy=False)))
     with warnings.catch_warnings(action="ignore"):  # torch announces that sparse tensors are in beta
-        return torch.sparse_csr_tensor(*map(torch.from_numpy, arrays), (height, width), dtype=float).mv
+        return torch.sparse_csr_tensor(*arrays, size=(height, width)).mv
 
 
 class _LinearRegression:
@@ -76,12 +77,10 @@ class _TableRegression(_LinearRegression):
         return sums * self._inverse + unknown_sums / self._total
 
     def sum_transitions(self, discounts: Tensor) -> tuple[LinearMap, LinearMap]:
-        is_used = (weights := self.weights * discounts) > 0
-        ends, entries = (
-            (self.states[is_used], self.successors[is_used]),
-            (weights[is_used], *[self._size] * 2),
-        )
-        return create_sparse_map(*ends, *entries), create_sparse_map(*ends[::-1], *entries)
+        is_used, size = (weights := self.weights * discounts) > 0, self._size
+        states, successors, weights = self.states[is_used], self.successors[is_used], weights[is_used]
+        forward = create_sparse_map(states, successors, weights, size, size)
+        return forward, create_sparse_map(successors, states, weights, size, size)
 
 
 class Evaluation(NamedTuple):

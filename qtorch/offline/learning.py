@@ -5,7 +5,7 @@ F fits run at once: one for each half of the log, if it is large enough, and a l
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,21 +30,14 @@ from qtorch.offline.comparison import Learners, compare_with_behavior, describe_
 from qtorch.offline.pessimism import solve_log
 from qtorch.offline.source_run import add_source_values
 from qtorch.spaces import Observations
-from qtorch.types import Curves, Loss, NetworkFunction, Setup, StateDict, Transition, TransitionBatch
+from qtorch.types import Loss, NetworkFunction, Setup, StateDict, Transition, TransitionBatch
 
 _CQL_WEIGHT = 0.3
 _IMITATION_LEVEL = 30.0  # with this much pessimism, a network's softmax imitates the behavior
-_DEFAULT_LEVELS = (0.3, 0.01)
+_DEFAULT_LEVELS = [_IMITATION_LEVEL, 0.3, 0.01]
 _TABLE_SAMPLES_PER_PAIR, _MIN_TABLE_BATCH_SIZE, _MAX_TABLE_BATCH_SIZE = 4, 256, 2**16
 type Sampler = Callable[[Tensor], Transition]  # from uniform random numbers, [L, B]
 type Update = Callable[[Transition, Tensor, bool], Tensor | None]  # like `DqnLearner.update`
-
-
-class LogOutcome(NamedTuple):
-    weights: StateDict  # each [1, ...]
-    masks: Tensor | None  # [S, A]
-    curves: Curves
-    result: dict[str, Any]  # entries of result.json
 
 
 def _create_sampler(log: Dataset, row_weights: np.ndarray) -> Sampler:
@@ -61,29 +54,65 @@ def _create_sampler(log: Dataset, row_weights: np.ndarray) -> Sampler:
     return sample
 
 
-class _Fitter:
-    """Each `fit_` method returns the Q-functions of the F fits, and the weights of their L learners."""
+class LogLearner:
+    """Each `_fit_` method returns the Q-functions of the F fits, and the weights of their L learners."""
 
     def __init__(self, factory: AgentFactory, on_progress: Callable[[int, float], None]) -> None:
+        """`on_progress` receives the number of updates and the completed fraction."""
         self._factory, self._settings, self._on_progress = factory, factory.settings, on_progress
-        self.td_errors: dict[int, list[float]] = {}  # each learner's mean, by update count
-        self.coverage: dict[str, Any] = {}  # this and the masks are those of the last fit
-        self.masks: Tensor | None = None
+        self._td_errors: dict[int, list[float]] = {}  # each learner's mean, by update count
+        self.masks: Tensor | None = None  # [S, A]
+
+    def learn(self, dataset: Dataset) -> None:
+        """Set the policy's `weights`, each [1, ...], its `masks`, and `result`, for result.json."""
+        settings, objective = self._settings, episodes.create_objective(dataset, self._settings)
+        log = episodes.summarize_log(dataset) if settings.memory else dataset
+        training_log, objective = episodes.resolve_time_limit(log, objective)
+        sample = episodes.draw_sample(dataset, objective, settings)
+        self.result, row_sets = (
+            describe_log(dataset, settings, sample),
+            episodes.split_rows(training_log, sample),
+        )
+        levels = _DEFAULT_LEVELS if settings.pessimism is None else [_IMITATION_LEVEL, settings.pessimism]
+        if log.observations.finite or settings.agent != "mlp":
+            (learners, weights), levels = self._fit_finite(training_log, row_sets), levels[1:]
+        else:
+            learners, weights = self._fit_continuous(training_log, row_sets, levels)
+        best = min(1, len(levels) - 1)
+        if len(row_sets) > 1:
+            candidates = list(range(len(levels))) if settings.pessimism is None else [best]
+            best, comparison = compare_with_behavior(log, objective, sample, learners, candidates)
+            self.result["diagnosis"] |= comparison.pop("diagnosis")
+            self.result = {"coverage": comparison["held_out_support"]} | self.result | comparison
+        self.result |= {"pessimism": levels[best]} if settings.pessimism is None else {}
+        self._learner = best - len(levels)
+        self.weights = {name: tensor[self._learner, None].clone() for name, tensor in weights.items()}
+
+    def list_scalars(self) -> dict[int, dict[str, float]]:
+        """Return the values for TensorBoard, by update count and tag."""
+        scalars = {count: {"learning/td_error": x[self._learner]} for count, x in self._td_errors.items()}
+        result, final = self.result, scalars.setdefault(self._settings.steps or 0, {})
+        final |= {f"data/{key}": result[key] for key in ("coverage", "held_out_support") if key in result}
+        for name, key in (
+            (("policy", "estimated"), ("behavior", "behavior")) if "improvement" in result else ()
+        ):
+            tags = (f"estimate/{name}_value{suffix}" for suffix in ("", "_low", "_high"))
+            final |= zip(tags, (result[f"{key}_value"], *result[f"{key}_interval"]), strict=True)
+        return scalars
 
     def _run_updates(self, setup: Setup, sample: Sampler, batch_size: int, update: Update) -> None:
         settings, step_count, device = setup.settings, setup.settings.steps or 0, setup.device
         alphas = torch.tensor([settings.alpha, np.nan if settings.alpha_end is None else settings.alpha_end])
         step_sizes = compute_step_size(alphas[0], alphas[1], torch.arange(step_count) / step_count).to(device)
+        random_buffer = torch.empty(setup.learners, batch_size, dtype=torch.float64, device=device)
         for count, alpha in enumerate(step_sizes[:, None, None].repeat(1, setup.learners, 1), 1):
-            uniform = torch.rand(
-                len(alpha), batch_size, generator=setup.dice.generator, device=device, dtype=float
-            )
+            uniform = random_buffer.uniform_(generator=setup.dice.generator)
             step = Transition._make(x.to(device) if torch.is_tensor(x) else x for x in sample(uniform.cpu()))
             is_logged = count % max(1, step_count // settings.logs) == 0 or count == step_count
             if (td_errors := update(step, alpha, is_logged)) is not None and is_logged:
                 if not td_errors.isfinite().all():
                     raise TrainingError(f"the values diverged at update {count:,}; lower --alpha")
-                self.td_errors[count] = td_errors.abs().mean(1).tolist()
+                self._td_errors[count] = td_errors.abs().mean(1).tolist()
                 self._on_progress(count, count / step_count)
 
     def _train_network(self, sample: Sampler, learner_count: int, loss: Loss | None = None) -> QNetwork:
@@ -99,7 +128,7 @@ class _Fitter:
         return learner.online
 
     def _train_table(self, sample: Sampler, learner_count: int, states: Observations) -> Tensor:
-        batch_size = _TABLE_SAMPLES_PER_PAIR * self.coverage["logged_pairs"]
+        batch_size = _TABLE_SAMPLES_PER_PAIR * self.result["logged_pairs"]
         batch_size = min(max(batch_size, _MIN_TABLE_BATCH_SIZE), _MAX_TABLE_BATCH_SIZE)
         settings = replace(self._settings, num_envs=batch_size, centering=True, init=None)
         factory = replace(self._factory, settings=settings, observations=states)
@@ -112,30 +141,26 @@ class _Fitter:
         self._run_updates(setup, sample, batch_size, update)
         return agent.q_values(torch.arange(states.size).repeat(learner_count, 1))
 
-    def fit_finite(self, log: Dataset, row_sets: np.ndarray) -> tuple[Learners, StateDict]:
+    def _fit_finite(self, log: Dataset, row_sets: np.ndarray) -> tuple[Learners, StateDict]:
         """Every agent solves the pessimistic model of the states, or of their bins. row_sets: [F, N]."""
         indexer = create_indexer(create_inference_setup(self._factory, 1))
-        space = Observations([[]], [0], [indexer.state_count - 1], [True])
-        states, next_states = (
-            compute_states(indexer, torch.from_numpy(x)).numpy()
-            for x in (log.observation, log.next_observation)
-        )
-        changes: Any = {"observations": space, "observation": states, "next_observation": next_states}
-        log, fits = replace(log, **changes), torch.arange(len(row_sets))[:, None]
-        coverages: Any = []
+        space: Any = Observations([[]], [0], [indexer.state_count - 1], [True])
+        arrays = {"observation": log.observation, "next_observation": log.next_observation}
+        changes: Any = {
+            key: compute_states(indexer, torch.from_numpy(x)).numpy() for key, x in arrays.items()
+        }
+        log, fits = replace(log, observations=space, **changes), torch.arange(len(row_sets))[:, None]
+        coverage = None
         if (source_q := self._factory.source_q) is not None:
-            coverages = [solve_log(log, row_sets[-1], self._settings).coverage]  # of the logged rows alone
+            coverage = solve_log(log, row_sets[-1], self._settings).coverage  # of the logged rows alone
             log, row_sets = add_source_values(log, row_sets, source_q.numpy(), self._settings.gamma)
-        *tables, fit_coverages = zip(
-            *(solve_log(log, rows, self._settings) for rows in row_sets), strict=True
-        )
+        *tables, coverages = zip(*(solve_log(log, rows, self._settings) for rows in row_sets), strict=True)
         counts, masks, rewards, q = (torch.from_numpy(np.stack(each)) for each in tables)
-        self.coverage = [*fit_coverages, *coverages][-1]
+        self.result |= coverage or coverages[-1]
         q, is_known, weights = q[:, :-1].float(), counts.any(2), None
         if self._settings.agent != "model":
-            sample_log = _create_sampler(
-                log, row_sets * (masks / counts.clamp(min=1)).numpy()[:, log.observation, log.action]
-            )
+            row_weights = (masks / counts.clamp(min=1)).numpy()[:, log.observation, log.action]
+            sample_log = _create_sampler(log, row_sets * row_weights)
 
             def sample(uniform: Tensor) -> Transition:
                 step = sample_log(uniform)
@@ -154,7 +179,7 @@ class _Fitter:
         self.masks = masks[-1, :-1].clone() if self._factory.observations.finite else None
         return lambda fit, x: q[fit, None][:, compute_states(indexer, x)], weights or {"q": q}
 
-    def fit_continuous(
+    def _fit_continuous(
         self, log: Dataset, row_sets: np.ndarray, levels: Sequence[float]
     ) -> tuple[Learners, StateDict]:
         """Run discrete CQL (Kumar et al. 2020), with a learner for each fit and each level of pessimism.
@@ -177,38 +202,3 @@ class _Fitter:
 
         network = self._train_network(_create_sampler(log, row_sets), len(learners), compute_loss)
         return compute_q_values, network.get_weights()
-
-
-def learn_from_log(
-    dataset: Dataset, factory: AgentFactory, on_progress: Callable[[int, float], None]
-) -> LogOutcome:
-    """`on_progress` receives the number of updates and the completed fraction."""
-    settings, objective = factory.settings, episodes.create_objective(dataset, factory.settings)
-    log = episodes.summarize_log(dataset) if settings.memory else dataset
-    training_log, objective = episodes.resolve_time_limit(log, objective)
-    sample = episodes.draw_sample(dataset, objective, settings)
-    result = describe_log(dataset, settings, sample)
-    row_sets, fitter = episodes.split_rows(training_log, sample), _Fitter(factory, on_progress)
-    levels = list(_DEFAULT_LEVELS) if settings.pessimism is None else [settings.pessimism]
-    if log.observations.finite or settings.agent != "mlp":
-        learners, weights = fitter.fit_finite(training_log, row_sets)
-    else:
-        learners, weights = fitter.fit_continuous(
-            training_log, row_sets, levels := [_IMITATION_LEVEL, *levels]
-        )
-    best = min(1, len(levels) - 1)
-    if len(row_sets) > 1:
-        candidates = list(range(len(levels))) if settings.pessimism is None else [best]
-        best, comparison = compare_with_behavior(log, objective, sample, learners, candidates)
-        result |= comparison | {"diagnosis": result["diagnosis"] | comparison["diagnosis"]}
-    result |= fitter.coverage | ({"pessimism": levels[best]} if settings.pessimism is None else {})
-
-    scalars = {f"data/{key}": result[key] for key in ("coverage", "held_out_support") if key in result}
-    for name, key in (("policy", "estimated"), ("behavior", "behavior")) if len(row_sets) > 1 else ():
-        tags = (f"estimate/{name}_value{suffix}" for suffix in ("", "_low", "_high"))
-        scalars |= zip(tags, (result[f"{key}_value"], *result[f"{key}_interval"]), strict=True)
-    curves, learner = {tag: [(settings.steps or 0, x, 0.0)] for tag, x in scalars.items()}, best - len(levels)
-    if fitter.td_errors:
-        curves["learning/td_error"] = [(count, x[learner], 0.0) for count, x in fitter.td_errors.items()]
-    weights = {name: tensor[learner, None].clone() for name, tensor in weights.items()}
-    return LogOutcome(weights, fitter.masks, curves, result)

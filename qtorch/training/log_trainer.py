@@ -12,7 +12,7 @@ from qtorch.evaluation.scoring import describe_optimum, describe_scores
 from qtorch.inference.policy import Policy
 from qtorch.kernels.backends.selection import limit_torch_threads
 from qtorch.kernels.random import derive_seed
-from qtorch.offline.learning import learn_from_log
+from qtorch.offline.learning import LogLearner
 from qtorch.storage.checkpoint import Checkpoint
 from qtorch.training.callbacks import Observer, Snapshot
 from qtorch.training.plan import Plan
@@ -39,7 +39,8 @@ class LogTrainer:
         if plan.source is not None:
             factory = start_log_from_source(Checkpoint(plan.source), factory, self._dataset)
         with limit_torch_threads(settings.threads or 1):
-            self.outcome = learn_from_log(self._dataset, factory, self._report_progress)
+            self.outcome = LogLearner(factory, self._report_progress)
+            self.outcome.learn(self._dataset)
             self.seconds = time.perf_counter() - start_time
             self.result = {"data": settings.data} | self.outcome.result
             if plan.adapter is not None:
@@ -48,11 +49,9 @@ class LogTrainer:
                 self.result |= {"env": settings.env, "unknown_states": count}
                 self.result |= describe_optimum(plan.adapter.env_spec, evaluator)
                 self.result |= describe_scores(self.final_metrics, settings.final_episodes or 1)
-        metrics_by_step = {self.step: self.final_metrics}
-        for tag, points in self.outcome.curves.items():
-            for step, value, _ in points:
-                metrics_by_step.setdefault(step, {})[tag] = torch.tensor([value], dtype=torch.float64)
-        for step, metrics in sorted(metrics_by_step.items()):
+        for step, scalars in self.outcome.list_scalars().items():
+            metrics = self.final_metrics if step == self.step else {}
+            metrics |= {tag: torch.tensor([value], dtype=torch.float64) for tag, value in scalars.items()}
             progress = step / self.step if step < self.step else 1.0
             for observer in self.observers if metrics else ():
                 observer.on_snapshot(Snapshot(step, progress, metrics, self.create_policy))

@@ -109,7 +109,7 @@ def _create_log_plan(overrides: Overrides, code: Mapping[str, Any], source: Chec
         names = {"action_names": env_spec and env_spec.action_names}
         log = extend_spaces(log, spec, names | source.overrides | dict(overrides))
     values = {"agent": choose_agent(overrides, log)} | name_objects(overrides) | {"data": log.name}
-    definition, time_limit = _select_agent(values, code), env_spec and env_spec.time_limit
+    definition, time_limit = _select_agent(values, code), env_spec.time_limit if env_spec else None
     spec = EnvSpec(log.name, "data", log.observations, log.actions, time_limit, NotImplemented, True)
     spec = add_memory(spec) if overrides.get("memory") else spec
     if env_spec:
