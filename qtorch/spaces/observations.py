@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ _MAX_STATE_BITS = 40  # a discrete space with more than 2^40 states is encoded a
 _MAX_LEVELS = 64  # an axis of an integer Box with more levels is numeric, not categorical
 _MAX_FLOAT32 = 3e38
 _MAX_CACHED_INDICES = 2**16
+_MAX_PYTHON_COLUMNS = 12  # up to here, a comparison of lists is faster than NumPy's
 # Gymnasium stores an infinite bound of an integer Box as the limit of its dtype.
 _INTEGER_LIMITS = (-(2.0**63), -(2.0**31), 2.0**31 - 1, 2.0**32 - 1, 2.0**63, 2.0**64)
 Path = list[str | int]
@@ -175,14 +177,13 @@ class Observations:
         return Observations([[]], [0], [max_states], [True], dtype="int64", source=self)
 
     @cached_property
-    def _bounds(self) -> dict[bool, tuple[np.ndarray, np.ndarray]]:
-        """The lowest and the highest valid values, [D], by `strict`."""
-        low, high = np.clip(np.array([self.low, self.high], float), -_MAX_FLOAT32, _MAX_FLOAT32)
-        margin = 1e-6 * np.logical_not(self.discrete)  # for rounding errors in the environment
-        return {
-            True: (low - margin * (1 + abs(low)), high + margin * (1 + abs(high))),
-            False: (np.where(margin, -_MAX_FLOAT32, low), np.where(margin, _MAX_FLOAT32, high)),
-        }
+    def _bounds(self) -> dict[bool, Any]:
+        """The lowest and the highest valid values, [2, D], by `strict`; as lists if D is small."""
+        bounds = np.clip(np.array([self.low, self.high], float), -_MAX_FLOAT32, _MAX_FLOAT32)
+        outward = np.outer([-1, 1], np.logical_not(self.discrete))
+        strict = bounds + 1e-6 * outward * (1 + abs(bounds))  # a margin for the environment's rounding errors
+        convert: Any = np.ndarray.tolist if len(self.low) <= _MAX_PYTHON_COLUMNS else tuple
+        return {True: convert(strict), False: convert(np.where(outward, outward * _MAX_FLOAT32, bounds))}
 
     @cached_property
     def _digits(self) -> np.ndarray:
@@ -191,6 +192,10 @@ class Observations:
     @cached_property
     def _discrete_columns(self) -> np.ndarray:
         return np.flatnonzero(self.discrete)
+
+    @cached_property
+    def _is_any_byte_valid(self) -> bool:
+        return max(self.low) <= 0 and min(self.high) >= 255
 
     @cached_property
     def _cached_indices(self) -> dict[tuple, int]:
@@ -207,11 +212,16 @@ class Observations:
 
     def _read_values(self, raw: Any, strict: bool) -> np.ndarray:
         """Return the D values of a valid observation, possibly as a view."""
-        values, (low, high), columns = self._flatten(raw), self._bounds[strict], self._discrete_columns
-        count, kind = len(low), values.dtype.kind
-        is_valid = len(values) == count and kind in "biuf"
-        is_valid = is_valid and np.count_nonzero(low <= values) == count == np.count_nonzero(values <= high)
-        if not is_valid or (kind == "f" and len(columns) and np.count_nonzero(values[columns] % 1)):
+        values, (low, high) = self._flatten(raw), self._bounds[strict]
+        is_valid = len(values) == len(low) and (kind := values.dtype.kind) in "biuf"
+        if is_valid and type(low) is list:
+            items = values.tolist()
+            is_valid = all(map(operator.le, low, items)) and all(map(operator.le, items, high))
+            is_valid = is_valid and not any(map(operator.mod, compress(items, self.discrete), repeat(1)))
+        elif is_valid and not (self._is_any_byte_valid and values.dtype == np.uint8):
+            is_valid = np.count_nonzero(low <= values) == len(low) == np.count_nonzero(values <= high)
+            is_valid = is_valid and not (kind == "f" and (values[self._discrete_columns] % 1).any())
+        if not is_valid:
             raise UsageError(f"the observation {' '.join(repr(raw).split())[:200]} is outside its space")
         return values
 
@@ -228,7 +238,7 @@ class Observations:
         if not self.finite:
             return self._read_values(raw, strict).astype(np.float32)
         is_flat = type(raw) is tuple and all(type(value) is int for value in raw)
-        key = raw if is_flat else tuple(self._flatten(raw).tolist())
+        key = raw if is_flat else (raw,) if type(raw) is int else tuple(self._flatten(raw).tolist())
         try:
             return self._cached_indices[key]
         except (KeyError, TypeError):
