@@ -182,7 +182,10 @@ class Trainer:
 
     def _get_totals(self) -> Tensor:
         schedule = self.collector.schedule
-        return self.collector.statistics.get_totals(schedule.steps, schedule.episodes)
+        totals = self.collector.statistics.get_totals(schedule.steps, schedule.episodes)
+        if self.plan.env_spec.is_game:  # a sum of both players' rewards says nothing
+            totals[1] = torch.nan
+        return totals
 
     def _check_learners(self, totals: Tensor) -> None:
         collector, (error_sum, error_count) = self.collector, (totals - self._logged_totals)[3:]
@@ -237,7 +240,7 @@ class Trainer:
         speed = (step_count - self._logged_step_count) / max(self.seconds - self._logged_seconds, 1e-9)
         self._logged_totals, self._logged_step_count, self._logged_seconds = totals, step_count, self.seconds
         metrics = {
-            "exploring/return": return_sum / episode_count * (torch.nan if self.plan.env_spec.is_game else 1),
+            "exploring/return": return_sum / episode_count,
             "exploring/length": length_sum / episode_count,
             "exploring/epsilon": schedule.rates.epsilon[:, 0].cpu().double(),
             "learning/alpha": schedule.step_size[:, 0].cpu().double(),
