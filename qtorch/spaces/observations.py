@@ -222,13 +222,15 @@ class Observations:
             is_valid = np.count_nonzero(low <= values) == len(low) == np.count_nonzero(values <= high)
             is_valid = is_valid and not (kind == "f" and (values[self._discrete_columns] % 1).any())
         if not is_valid:
-            raise UsageError(f"the observation {' '.join(repr(raw).split())[:200]} is outside its space")
+            raise _create_observation_error(raw)
         return values
 
     def encode_key(self, raw: Any, strict: bool = True) -> bytes:
         """Return the D values of one raw observation as `key_dtype`."""
-        values = self._read_values(raw, strict or self.is_integer).astype(self.key_dtype)
-        return (values + 0).tobytes()  # −0.0 + 0 is 0.0
+        values = self._read_values(raw, strict or self.is_integer)
+        if self.is_integer and values.dtype.kind == "f" and (values % 1).any():
+            raise _create_observation_error(raw)
+        return (values.astype(self.key_dtype) + 0).tobytes()  # −0.0 + 0 is 0.0
 
     def encode(self, raw: Any, strict: bool = True) -> int | np.ndarray:
         """Return one raw observation as agents see it: a copy, or an index whose first column counts most.
@@ -256,6 +258,10 @@ class Observations:
         if not self.finite:
             return values.float(), is_valid.all(1)
         return ((values.long() - low.long()) * torch.tensor(self._digits[0])).sum(1), is_valid.all(1)
+
+
+def _create_observation_error(raw: Any) -> UsageError:
+    return UsageError(f"the observation {' '.join(repr(raw).split())[:200]} is outside its space")
 
 
 class ImageLayout(NamedTuple):
