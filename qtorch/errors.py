@@ -1,4 +1,4 @@
-"""The exceptions that qtorch raises, and the phrases that their messages share."""
+"""The exception that qtorch raises, and the phrases that its messages share."""
 
 import csv
 import os
@@ -19,10 +19,6 @@ class UsageError(ValueError):
         """`flags` are the arguments that would allow the custom code that a file names."""
         super().__init__(message)
         self.flags = flags
-
-
-class TrainingError(UsageError):
-    """Every learner failed: its values diverged, or its environment returned invalid data."""
 
 
 def suggest_name(name: str, known: Iterable[str]) -> str:

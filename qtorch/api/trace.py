@@ -9,6 +9,7 @@ import torch
 from qtorch.agents.tabular.q_table import format_states
 from qtorch.agents.tabular.table_agent import TableAgent
 from qtorch.config.schema import parse_settings
+from qtorch.errors import UsageError
 from qtorch.kernels.discretizer import compute_states
 from qtorch.kernels.targets import best_value
 from qtorch.training.collector import Collector
@@ -24,6 +25,8 @@ def _format_operand(number: float) -> str:
 
 def trace(updates: int = 8, **flags: Any) -> Iterator[str]:
     """Yield the first updates. If none of them changes the table, continue to the first ones that do."""
+    if updates < 1:
+        raise UsageError(f"--updates must be at least 1, not {updates}")
     fixed = {"num_envs": 1, "exploration": "epsilon-greedy", "backend": "eager"}
     plan = create_plan(parse_settings({"alpha": 0.1} | flags | fixed))
     env_spec, settings = plan.env_spec, plan.settings

@@ -35,10 +35,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "--episodes K": {"help": "episodes for each learner"},
     "--json": {"help": "print JSON"},
     "--updates K": {"help": "the number of updates (default 8)", "type": int},
-    "--vary KEY=A,B,C": {
-        "help": "values of a setting, or of env.KEY; repeatable",
-        "action": "append",
-    },
+    "--vary KEY=A,B,C": {"help": "values of a setting, or of env.KEY; repeatable", "action": "append"},
     "--trials K": {"help": "the most configurations to try (default 16)", "type": int},
     "--jobs K": {"help": "worker processes (default: at most one for each core)", "type": int},
     "--scheduler ADDRESS": {"help": "run on a Dask cluster, such as tcp://host:8786"},

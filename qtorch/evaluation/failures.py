@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qtorch.errors import TrainingError, UsageError
+from qtorch.errors import UsageError
 from qtorch.types import Metrics, StateDict
 
 _DIVERGENCE_FACTOR = 1e3  # times the largest possible return
@@ -14,13 +14,13 @@ class FailureLog:
         self.learner_count, self.reasons = learner_count, dict(reasons or {})
 
     def add(self, reasons: dict[int, str]) -> bool:
-        """Return whether any failure is new. Raise TrainingError once every learner has failed."""
+        """Return whether any failure is new. Raise UsageError once every learner has failed."""
         previous_count = len(self.reasons)
         self.reasons |= {
             learner: reason for learner, reason in reasons.items() if learner not in self.reasons
         }
         if len(self.reasons) == self.learner_count:
-            raise TrainingError(next(iter(self.reasons.values())))
+            raise UsageError(next(iter(self.reasons.values())))
         return len(self.reasons) > previous_count
 
     def get_mask(self) -> Tensor:

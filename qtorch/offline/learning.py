@@ -18,7 +18,7 @@ from qtorch.agents.dqn.networks import QNetwork
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.agents.tabular.q_table import create_indexer
 from qtorch.agents.tabular.table_agent import TableAgent
-from qtorch.errors import TrainingError
+from qtorch.errors import UsageError
 from qtorch.inference.policy import create_inference_setup, tabulate_q_function
 from qtorch.kernels.backends.selection import create_backend
 from qtorch.kernels.discretizer import compute_states
@@ -111,7 +111,7 @@ class LogLearner:
             is_logged = count % max(1, step_count // settings.logs) == 0 or count == step_count
             if (td_errors := update(step, alpha, is_logged)) is not None and is_logged:
                 if not td_errors.isfinite().all():
-                    raise TrainingError(f"the values diverged at update {count:,}; lower --alpha")
+                    raise UsageError(f"the values diverged at update {count:,}; lower --alpha")
                 self._td_errors[count] = td_errors.abs().mean(1).tolist()
                 self._on_progress(count, count / step_count)
 

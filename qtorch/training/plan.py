@@ -147,9 +147,7 @@ def _check_game(overrides: Overrides, env_spec: EnvSpec) -> None:
     for name in filter(overrides.get, ("memory", "baseline")) if env_spec.is_game else ():
         raise UsageError(f"{format_flag(name)} does not apply to a two-player game, such as {env_spec.name}")
     if env_spec.is_game and overrides.keys() & {"data", "demonstrations"}:
-        raise UsageError(
-            f"a log does not record the player, so it cannot be used with the game {env_spec.name}"
-        )
+        raise UsageError(f"a log does not record the player, so it cannot serve the game {env_spec.name}")
 
 
 def _check_combination(overrides: Overrides) -> None:

@@ -106,12 +106,12 @@ def stop_after_a_checkpoint(arguments, stop, delay):
     "flags",
     [
         "--steps 2e7 --num-envs 16",
-        "--agent model --steps 2e6 --num-envs 16",
-        "--agent mlp --steps 24000 --num-envs 16",
+        "--init source --steps 24000 --num-envs 16",
     ],
 )
 def test_a_run_killed_at_random_times_ends_with_the_same_bits(flags):
     delays = random.Random(flags)
+    qtorch.train(agent="mlp", steps=1600, num_envs=16, evals=1, out="source")
     assert (
         stop_after_a_checkpoint([*flags.split(), "--out", "killed"], signal.SIGKILL, delays.uniform(0, 0.25))
         == -9

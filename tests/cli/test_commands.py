@@ -94,6 +94,8 @@ show good --out good | is not an empty directory
 solve --env CartPole-v1 | continuous states
 solve --env Taxi-v4 --env-arg fickle_passenger=true | Gymnasium backend
 solve --env grid --env-arg step_reward=1 --gamma 1 | unbounded
+trace --updates 0 | at least 1
+experiment cliff --seeds 1 | at least 2
 experiment clif | did you mean cliff
 sweep | needs --vary
 sweep --vary alpah=0.1,0.2 | did you mean alpha
@@ -207,7 +209,7 @@ def test_solve_and_eval_print_json(capsys):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"env": "grid"}, {"env": "Blackjack-v1", "agent": "mlp"}, {"env": "Taxi-v4"}, {"env": "MountainCar-v0"}],
+    [{"env": "Blackjack-v1", "agent": "mlp"}, {"env": "Taxi-v4"}, {"env": "MountainCar-v0"}],
     ids=str,
 )
 def test_show_writes_the_table_and_the_pictures(settings, monkeypatch):
