@@ -23,7 +23,7 @@ _MAX_TENSOR_ENVS = 512
 _MAX_UPDATE_FACTOR = 3000
 _ROUND_COLUMNS = 2048  # of observations, summed over the updates of a round
 _EXPLORATION_UPDATES = 2500  # while ε falls
-_FINE_TUNING_ALPHA_FRACTION = 0.25
+_FINE_TUNING_ALPHA_FRACTION = 0.1  # larger steps fit the noise of a short run's few samples
 _RANDOM_MOVES_PER_GAME = 4.5
 _IMAGE_DEFAULTS = {"hidden": (128,), "batch_size": 64, "alpha": 0.002, "epsilon_end": 0.01, "max_regret": 0.5}
 
