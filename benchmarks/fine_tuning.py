@@ -1,8 +1,8 @@
 """What `--init` and `--demonstrations` gain over starting from nothing.
 
-    python benchmarks/fine_tuning.py [walls] [load] [log] [demonstrations] [--seeds L] [--seed K]
+    python benchmarks/fine_tuning.py [forgetting] [walls] [load] [log] [demonstrations] [--seeds L] [--seed K]
 
-The defaults were tuned on seed 1 and on other problems. Each source run has one learner.
+The defaults were tuned on seed 1. Each source run has one learner.
 """
 
 import argparse
@@ -56,6 +56,16 @@ class Staffing(gymnasium.Env):
 
 def format_scores(scores: torch.Tensor, target: float) -> str:
     return f"{format_median(scores.tolist(), '.4g')}; {int((scores >= target).sum())} of {len(scores)}"
+
+
+def measure_forgetting(directory: Path, options: dict) -> None:
+    """A short run on an unchanged, noisy environment. The target is within 2% of the optimum."""
+    print_header("agent", "source", "2,000 steps", "10,000 steps")
+    for agent in ("table", "model"):
+        source = qtorch.train(agent=agent, env="FrozenLake-v1", evals=1, out=directory / agent)
+        runs = [qtorch.train(init=source, steps=steps, evals=1, **options) for steps in (2000, 10_000)]
+        target = 0.98 * source.result["optimal_return"]
+        print_row(agent, *(format_scores(run.scores, target) for run in (source, *runs)))
 
 
 def measure_walls(directory: Path, options: dict) -> None:
@@ -138,6 +148,7 @@ def measure_demonstrations(directory: Path, options: dict) -> None:
 
 
 SUITES = {
+    "forgetting": measure_forgetting,
     "walls": measure_walls,
     "load": measure_load,
     "log": measure_log,

@@ -28,7 +28,8 @@ from qtorch.training.custom_code import load_code, name_objects
 from qtorch.training.warm_start import convert_log, inherit_settings, require_same_spaces
 from qtorch.types import EnvSpec, Transition
 
-_FINE_TUNING_EPSILON = 0.2
+# With --init: of random actions, and of directed episodes, which must find what a change has opened.
+_FINE_TUNING_EPSILON, _FINE_TUNING_DIRECTED_FRACTION = 0.2, 0.5
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,8 @@ def _add_defaults(overrides: Overrides, definition: AgentDefinition, env_spec: E
     if "alpha" in overrides:
         values["alpha_end"] = None
     if "init" in overrides:
-        values["epsilon_start"] = _FINE_TUNING_EPSILON
+        is_directed = overrides.get("exploration", values.get("exploration")) == "count"
+        values["epsilon_start"] = _FINE_TUNING_DIRECTED_FRACTION if is_directed else _FINE_TUNING_EPSILON
     epsilon_start = overrides.get("epsilon_start", values.get("epsilon_start", Settings.epsilon_start))
     epsilon_end = 0.01 if "epsilon_decay" in overrides else values.get("epsilon_end", Settings.epsilon_end)
     values["epsilon_end"] = min(epsilon_end, epsilon_start)
