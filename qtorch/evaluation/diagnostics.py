@@ -165,7 +165,7 @@ def _find_causes(run: Evidence, symptom: str) -> Findings:
         allowed = counts[(counts > 0).any(1, keepdim=True) & (counts >= 0)]
         if (fraction := float((allowed < 3).double().mean())) > 0.05:
             text = f"{fraction:.0%} of the actions in the visited states were tried fewer than 3 times."
-            yield "coverage", text, explore | run.raise_budget(1)
+            yield "coverage", text, explore | run.raise_budget(2)
     yield from _check_table_size(run, symptom)
     if "no better" in symptom and (not run.solution or "your rule" in symptom):
         changes = _DEFAULT_AGENT | run.select_agent("model" if space.finite else "mlp") | run.raise_budget()

@@ -1,6 +1,7 @@
 """What a finished sweep writes: CSV files, TensorBoard runs, figures, and the run best/."""
 
 import itertools
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
@@ -54,11 +55,13 @@ def write_tensorboard_runs(sweep: Sweep, directory: Path, outcomes: Sequence[Out
     for number, outcome in enumerate(outcomes, 1):
         if (plan := outcome.configuration.plan) is None:
             continue
-        name = run_directory.sanitize_file_name(outcome.label.replace(" ", ""))
+        name = re.sub(r"^(.{1,79}),.*", r"\1", outcome.label.replace(" ", "") + ",")  # whole values only
+        name = run_directory.sanitize_file_name(name)
         subdirectory = create_subdirectory(directory, f"{number}_{name}")
         write_config(subdirectory, get_portable_settings(plan.settings), plan.env_spec)
         # HParams opens on at most five settings, so it gets only the varied ones; the Text tab has all.
-        varied = {key: x if type(x) in (int, float) else format_value(x) for key, x in outcome.varied.items()}
+        varied = {key: x for key, x in outcome.varied.items() if not is_unused(key, x)}
+        varied = {key: x if type(x) in (int, float) else format_value(x) for key, x in varied.items()}
         event_log = EventLog(subdirectory, plan.settings, hyperparameters=varied)
         points_by_step: dict[int, dict[str, Point]] = defaultdict(dict)
         for tag, points in outcome.curves.items():

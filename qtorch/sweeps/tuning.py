@@ -1,9 +1,8 @@
 """`qtorch.tune`: Optuna proposes trials, the sweep's runner trains them, and fresh seeds test the winner."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,12 @@ from qtorch.evaluation.rollouts import compute_t_quantile
 from qtorch.storage.run_directory import RESULT, format_json, write_atomically
 from qtorch.sweeps.grid import Configuration, Planner, Range, VaryArgument
 from qtorch.sweeps.manifest import create_manifest
-from qtorch.sweeps.results import Outcome, Sweep, rank_outcomes
+from qtorch.sweeps.results import Outcome, Sweep
 from qtorch.sweeps.runner import Runner
 
 _DEFAULT_TRIALS, _REDUCTION_FACTOR, _FINAL_SEEDS = 16, 4, 4
 _AGENTS = ("table", "mlp", "model")
-_DEFAULT_AXES = ("agent", "gamma", "memory", "exploration", "alpha", "alpha_end")
+_DEFAULT_AXES = ("agent", "gamma", "memory", "exploration", "alpha")
 _NO_CHANGE = {"horizon_scale": 1, "alpha_scale": 1, "memory": False, "other_exploration": False}
 # The defaults, and then the remedies for the usual causes of a poor run.
 _FIRST_TRIALS: tuple[dict[str, Any], ...] = (
@@ -33,28 +32,28 @@ _FIRST_TRIALS: tuple[dict[str, Any], ...] = (
     {"agent": "table", "horizon_scale": 0.1},
 )
 _VERDICTS = {
-    "better": "The winner is better than the defaults",
-    "worse": "The defaults are better than the winner, so they stay",
-    "unclear": "No setting was shown to beat the defaults",
+    "better": "The winner is better than the defaults.",
+    "worse": "The winner of the search is worse than the defaults, so best/ has the defaults.",
+    "unclear": "No setting was shown to beat the defaults; best/ has the one ranked first.",
 }
 
 
 @dataclass
 class Tuning(Sweep):
-    """The first two outcomes are the winner and the defaults on fresh seeds, in the order of their ranks."""
+    """The first two outcomes are the winner and the defaults on fresh seeds, in the order of their means."""
 
+    winner: str = ""  # the label of the best trial besides the defaults
+    defaults: str = ""
     verdict: str = "unclear"  # the winner against the defaults: "better", "worse" or "unclear"
     improvement: float = math.nan
     improvement_interval: tuple[float, float] = (math.nan, math.nan)
-    defaults_label: str = ""
 
     def __str__(self) -> str:
-        difference = "{:+.4g}; 95% interval {:+.4g} to {:+.4g}".format(
-            self.improvement, *self.improvement_interval
-        )
+        low, high = self.improvement_interval
         return (
-            f"{super().__str__()}\n\n{_VERDICTS[self.verdict]}.\n  defaults    {self.defaults_label}\n"
-            f"  best/       {self.outcomes[0].label}\n  difference  {difference}, on fresh seeds"
+            f"{super().__str__()}\n\n{_VERDICTS[self.verdict]}\n"
+            f"  winner      {self.winner}\n  defaults    {self.defaults}\n"
+            f"  difference  {self.improvement:+.4g} on fresh seeds; 95% interval {low:+.4g} to {high:+.4g}"
         )
 
 
@@ -95,7 +94,7 @@ def _suggest_from_defaults(planner: Planner, trial: Any) -> Configuration:
         horizon_scale = trial.suggest_float("horizon_scale", 0.05, 100, log=True)
         values["gamma"] = round(max(0, 1 - float(f"{(1 - settings.gamma) / horizon_scale:.3g}")), 12)
     if "memory" in free:
-        values["memory"] = settings.memory or trial.suggest_categorical("memory", (False, True))
+        values["memory"] = trial.suggest_categorical("memory", (False, True)) or None
     if "exploration" in free:
         is_changed = trial.suggest_categorical("other_exploration", (False, True))
         other = "epsilon-greedy" if settings.exploration == "count" else "count"
@@ -103,10 +102,10 @@ def _suggest_from_defaults(planner: Planner, trial: Any) -> Configuration:
     if "alpha" not in free or (configuration := planner.create_configuration(values)).plan is None:
         return planner.create_configuration(values)
     settings, scale = configuration.plan.settings, trial.suggest_float("alpha_scale", 0.1, 4, log=True)
+    values["alpha"] = min(1, float(f"{scale * settings.alpha:.3g}"))
     # Giving alpha turns off its decay and the table's corrections, so they are given too.
-    for name in (x for x in ("alpha", "alpha_end") if x in free and getattr(settings, x) is not None):
-        values[name] = min(1, float(f"{scale * getattr(settings, name):.2g}"))
     kept = {name: getattr(settings, name) for name in {"alpha_visits", "centering"} - settings.unused}
+    kept |= {} if settings.alpha_end is None else {"alpha_end": float(f"{scale * settings.alpha_end:.3g}")}
     return replace(planner, base=kept | dict(base)).create_configuration(values)
 
 
@@ -137,8 +136,44 @@ def _create_study(runner: Runner) -> Any:
     return study
 
 
-def _get_objective(outcome: Outcome) -> float:
-    return -math.inf if outcome.failed else outcome.mean
+def _get_objective(outcome: Outcome | None) -> float:
+    return -math.inf if outcome is None or outcome.failed else outcome.mean
+
+
+class _Search:
+    """The trials, and the latest outcome of each, both by label and in the order of their proposal."""
+
+    def __init__(self, runner: Runner, planner: Planner) -> None:
+        self._runner, self._planner = runner, planner
+        self._trials: dict[str, Configuration] = {}
+        self.outcomes: dict[str, Outcome] = {}
+
+    def train(self, labels: list[str], progress_end: float, **changes: Any) -> list[str]:
+        """Return `labels` in the order of their new scores."""
+        configurations = [_replan(self._planner, self._trials[label], **changes) for label in labels]
+        self.outcomes |= zip(labels, self._runner.run(configurations, progress_end), strict=True)
+        return self.rank(labels)
+
+    def rank(self, labels: Iterable[str]) -> list[str]:
+        """A tie goes to the earlier label."""
+        return sorted(labels, key=lambda label: -_get_objective(self.outcomes[label]))
+
+    def screen_trials(self, trial_count: int, defaults: Configuration) -> None:
+        """Train the proposals on a fraction of the budget, in rounds that learn from the earlier ones."""
+        study, has_axes = _create_study(self._runner), bool(self._runner.axes)
+        self._trials |= {defaults.label: defaults} if has_axes else {}
+        for fraction in (0.5, 0.75, 1):
+            labels: dict[Any, str] = {}
+            while len(self._trials) < fraction * trial_count and len(labels) < 4 * trial_count:
+                proposal = study.ask()
+                trial = (_suggest_from_axes if has_axes else _suggest_from_defaults)(self._planner, proposal)
+                labels[proposal] = trial.label
+                if trial.plan or has_axes:  # the default space has combinations that do not apply
+                    self._trials.setdefault(trial.label, trial)
+            new_labels = [label for label in self._trials if label not in self.outcomes]
+            self.train(new_labels, 0.35 * fraction, divisor=_REDUCTION_FACTOR)
+            for proposal, label in labels.items():
+                study.tell(proposal, _get_objective(self.outcomes.get(label)))
 
 
 def tune(vary: VaryArgument = (), *, trials: int | None = None, **options: Any) -> Tuning:
@@ -156,42 +191,20 @@ def tune(vary: VaryArgument = (), *, trials: int | None = None, **options: Any) 
         defaults = planner.create_configuration({"agent": "mlp"})
     manifest = create_manifest(runner.base, runner.axes, [replace(defaults, plan=defaults.get_plan())])
     manifest["configurations"].append(f"tune {manifest['vary']}")
-    suggest: Callable = partial(_suggest_from_axes if runner.axes else _suggest_from_defaults, planner)
+    search = _Search(runner, planner)
     with runner.open(manifest | {"trials": trials}):
-        study, outcomes = _create_study(runner), dict[str, Outcome]()
-        candidates = {defaults.label: defaults} if runner.axes else {}
-        for fraction in (0.5, 0.75, 1):  # each round learns from the scores of the earlier ones
-            labels = {}
-            while len(candidates) < fraction * trials and len(labels) < 4 * trials:
-                candidate = suggest(trial := study.ask())
-                labels[trial] = candidate.label
-                if candidate.plan or runner.axes:  # the default space has combinations that do not apply
-                    candidates.setdefault(candidate.label, candidate)
-            new = {
-                x: _replan(planner, candidates[x], _REDUCTION_FACTOR) for x in candidates if x not in outcomes
-            }
-            outcomes |= zip(new, runner.run([*new.values()], 0.35 * fraction), strict=True)
-            for trial, label in labels.items():
-                study.tell(trial, _get_objective(outcomes[label]) if label in outcomes else -math.inf)
-
-        # The sorts are stable, so a tie goes to the earlier trial.
-        ranking = sorted(outcomes, key=lambda label: -_get_objective(outcomes[label]))
+        search.screen_trials(trials, defaults)
+        outcomes, ranking = search.outcomes, search.rank(search.outcomes)
         runner.require_scores(outcomes[ranking[0]])
-        reference = next((label for label in outcomes if not outcomes[label].failed), ranking[0])
-        ranking.remove(reference)
-        promoted = ranking[: max(2, (trials - 1) // _REDUCTION_FACTOR)]
-        outcomes |= zip(
-            promoted, runner.run([_replan(planner, candidates[x]) for x in promoted], 0.65), strict=True
-        )
-        ranking[: len(promoted)] = sorted(promoted, key=lambda label: -_get_objective(outcomes[label]))
-        finalists, seeds = [reference, *ranking[:1]], max(_FINAL_SEEDS, runner.base.get("seeds", 1))
-        final = runner.run([_replan(planner, candidates[x], seeds=seeds) for x in finalists], 0.95)
-        outcomes |= zip(finalists, final, strict=True)
-        comparison = compare_scores(final[-1].scores, final[0].scores)
-        ranked = [*rank_outcomes(final), *(outcomes[label] for label in ranking[1:])]
-        axes = planner.axes | {"budget": []}
-        result = Tuning(runner.directory, axes, ranked, defaults_label=final[0].label, **comparison)
+        ranking.remove(reference := next((x for x in outcomes if not outcomes[x].failed), ranking[0]))
+        promoted_count = max(2, (trials - 1) // _REDUCTION_FACTOR)
+        ranking[:promoted_count] = search.train(ranking[:promoted_count], 0.65)
+        finalists, seed_count = [reference, *ranking[:1]], max(_FINAL_SEEDS, runner.base.get("seeds", 1))
+        ranked = [outcomes[x] for x in search.train(finalists, 0.95, seeds=seed_count) + ranking[1:]]
         runner.require_scores(ranked[0])
+        comparison: dict[str, Any] = {"winner": finalists[-1], "defaults": reference}
+        comparison |= compare_scores(outcomes[finalists[-1]].scores, outcomes[reference].scores)
+        result = Tuning(runner.directory, planner.axes | {"budget": []}, ranked, **comparison)
         if result.path:
             write_atomically(result.path / RESULT, format_json(comparison))
         runner.write_outputs(result, [*outcomes.values()])
