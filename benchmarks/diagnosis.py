@@ -59,6 +59,30 @@ CORPUS = {
         good | Room size=9 | --steps 20000
         good | Room size=9 slip=0.3 | --steps 20000 --agent model
     """,
+    "held-out": """
+        not-markov | KeyDoor | --steps 3000
+        not-markov | Valve delay=2 | --steps 2000 --agent mlp
+        no-reward | Trench size=14 | --steps 8000 --exploration epsilon-greedy
+        no-reward | Trench size=12 | --steps 4000 --agent mlp --exploration epsilon-greedy
+        gamma-low | Fishery | --steps 20000 --gamma 0.5
+        gamma-low | Road distance=15 | --steps 10000 --gamma 0.8 --agent model
+        table-size | Advert | --steps 3000
+        alpha-high | Queues | --steps 20000 --alpha 1
+        alpha-low | Queues | --steps 10000 --alpha 0.0001
+        budget | Queues | --steps 400
+        budget | Fishery | --steps 600
+        good | KeyDoor shows_key=True | --steps 5000
+        good | KeyDoor shows_key=True | --steps 3000 --agent model
+        good | Valve delay=0 | --steps 2000 --agent mlp
+        good | Valve delay=0 | --steps 30000
+        good | Trench size=10 | --steps 10000
+        good | Fishery | --steps 20000 --agent model
+        good | Road distance=15 | --steps 20000
+        good | Road distance=8 | --steps 5000 --agent model
+        good | Advert | --steps 5000 --agent mlp --gamma 0.5
+        good | Queues | --steps 60000
+        good | Queues | --steps 10000 --agent model
+    """,
 }
 _EPISODES = 100
 

@@ -225,3 +225,155 @@ class Room(Problem):
     def select_action(self):
         axis = int(self.cell[0] == self.size // 2)
         return 2 * axis + (self.cell[axis] < self.size // 2)
+
+
+# The classes below are for the held-out part.
+
+
+class KeyDoor(Problem):
+    """Cell 0 has a key, and cell 5 is a door that ends the episode. It pays 1 with the key, and else 0.2."""
+
+    horizon = 20
+
+    def __init__(self, shows_key=False):
+        self.shows_key, self.observation_space = shows_key, spaces.MultiDiscrete([6, 2])
+
+    def start(self):
+        self.cell, self.has_key = 2 + self.sample_index(2), False
+
+    def advance(self, action):
+        self.cell = max(0, self.cell + 2 * action - 1)
+        self.has_key |= self.cell == 0
+        return (self.cell == 5) * (1 if self.has_key else 0.2), self.cell == 5
+
+    def observe(self):
+        return np.array([self.cell, self.has_key and self.shows_key])
+
+    def select_action(self):
+        return int(self.has_key)
+
+
+class Valve(Problem):
+    """Keep a level near 0. An action moves it `delay` steps later."""
+
+    observation_space, horizon = spaces.Box(-3, 3, (1,)), 25
+
+    def __init__(self, delay=2):
+        self.delay = delay
+
+    def start(self):
+        self.level, self.pending = self.np_random.uniform(-1, 1), [0.0] * self.delay
+
+    def advance(self, action):
+        self.pending.append(action - 0.5)
+        self.level = min(max(self.level + self.pending.pop(0) + self.np_random.normal(0, 0.05), -3), 3)
+        return -abs(self.level), False
+
+    def observe(self):
+        return np.float32([self.level])
+
+    def select_action(self):
+        return int(self.level + sum(self.pending) < 0)
+
+
+class Trench(Problem):
+    """Every step descends a row. Moving right costs a little, and only the last column pays 1."""
+
+    def __init__(self, size=12):
+        self.size, self.observation_space = size, spaces.MultiDiscrete([size + 1, size + 1])
+
+    def start(self):
+        self.column = 0
+
+    def advance(self, action):
+        moves_right = action == self.select_action()
+        self.column = max(0, self.column + 2 * moves_right - 1)
+        return (self.column == self.size) - 0.001 * moves_right, self.time == self.size - 1
+
+    def observe(self):
+        return np.array([self.time, self.column])
+
+    def select_action(self):
+        return (3 * self.time + self.column) % 5 % 2
+
+
+class Fishery(Problem):
+    """Harvest 0 to 3 units. The stock grows at random, and in proportion to its size."""
+
+    observation_space, action_space, horizon = spaces.Discrete(13), spaces.Discrete(4), 40
+
+    def start(self):
+        self.stock = 4
+
+    def advance(self, action):
+        catch = min(action, self.stock)
+        self.stock = min(12, self.stock - catch + int(self.np_random.binomial(self.stock - catch, 0.25)))
+        return catch, False
+
+    def observe(self):
+        return int(self.stock)
+
+    def select_action(self):
+        return 3 if self.time > 33 else min(3, max(0, self.stock - 9))
+
+
+class Road(Problem):
+    """The left end, 2 cells away, pays 1. The right end, `distance` cells away, pays 3. A move may fail."""
+
+    def __init__(self, distance=15):
+        self.distance, self.horizon = distance, 4 * distance
+        self.observation_space = spaces.Discrete(distance + 3)
+
+    def start(self):
+        self.cell = 2
+
+    def advance(self, action):
+        self.cell += (2 * action - 1) * (self.np_random.random() < 0.9)
+        reward = (self.cell == 0) + 3 * (self.cell == self.distance + 2)
+        return reward, reward > 0
+
+    def observe(self):
+        return int(self.cell)
+
+    def select_action(self):
+        return 1
+
+
+class Advert(Problem):
+    """Each of four adverts is clicked with a probability that one of four features gives."""
+
+    observation_space, action_space, horizon = spaces.Box(0, 1, (4,)), spaces.Discrete(4), 8
+
+    def start(self):
+        self.features = self.np_random.random(4, np.float32)
+
+    def advance(self, action):
+        is_clicked = self.np_random.random() < self.features[action] ** 2
+        self.start()
+        return is_clicked, False
+
+    def observe(self):
+        return self.features
+
+    def select_action(self):
+        return int(self.features.argmax())
+
+
+class Queues(Problem):
+    """Serve one of two queues. A waiting job costs 1 in the first, and 3 in the second."""
+
+    observation_space, horizon = spaces.MultiDiscrete([6, 6]), 30
+
+    def start(self):
+        self.lengths = [self.sample_index(3), self.sample_index(3)]
+
+    def advance(self, action):
+        self.lengths[action] = max(0, self.lengths[action] - 1)
+        self.lengths = [min(5, length + (self.np_random.random() < 0.4)) for length in self.lengths]
+        return -self.lengths[0] - 3 * self.lengths[1], False
+
+    def observe(self):
+        return np.array(self.lengths)
+
+    def select_action(self):
+        return int(self.lengths[1] > 0)
