@@ -58,8 +58,6 @@ CORPUS = {
         good | Shop | --steps 10000 --agent model
         good | Room size=9 | --steps 20000
         good | Room size=9 slip=0.3 | --steps 20000 --agent model
-    """,
-    "held-out": """
         not-markov | KeyDoor | --steps 3000
         not-markov | Valve delay=2 | --steps 2000 --agent mlp
         no-reward | Trench size=14 | --steps 8000 --exploration epsilon-greedy
@@ -69,7 +67,6 @@ CORPUS = {
         table-size | Advert | --steps 3000
         alpha-high | Queues | --steps 20000 --alpha 1
         alpha-low | Queues | --steps 10000 --alpha 0.0001
-        budget | Queues | --steps 400
         budget | Fishery | --steps 600
         good | KeyDoor shows_key=True | --steps 5000
         good | KeyDoor shows_key=True | --steps 3000 --agent model

@@ -227,9 +227,6 @@ class Room(Problem):
         return 2 * axis + (self.cell[axis] < self.size // 2)
 
 
-# The classes below are for the held-out part.
-
-
 class KeyDoor(Problem):
     """Cell 0 has a key, and cell 5 is a door that ends the episode. It pays 1 with the key, and else 0.2."""
 

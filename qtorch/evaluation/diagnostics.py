@@ -65,6 +65,7 @@ class Evidence:
             self.late_return = fmean(self.get_means("exploring/return", 0.9) or [math.nan])
             self.returns = self.log.compute_returns() if self.log else self.returns
         self.is_better = self.returns > self.score + self.tolerance
+        self.is_stochastic = self.get_last("greedy/return_std") > 1e-6 * abs(self.score)
         errors = self.get_means("learning/td_error") or [0]
         self.is_noisy = errors[-1] > 0.1 * max(errors)
 
@@ -131,9 +132,10 @@ def _find_symptom(run: Evidence) -> str:
         return f"{subject} was still rising, from {earlier:.4g}."
     # A rare lucky episode could be missing from the evaluation, unless the policy's return never varies.
     better = run.returns[run.returns > score + 3 * deviation + tolerance]
-    if len(better) > (deviation > 1e-6 * abs(score)) * 5 * len(run.returns) / run.result["eval_episodes"]:
+    if len(better) > run.is_stochastic * 5 * len(run.returns) / run.result["eval_episodes"]:
         return f"{subject} is far below that of {len(better):,} training episodes, {better.mean():.4g}."
-    return ""
+    is_brief = run.result["episodes"] < 20 and 20 * run.step_count < run.default_steps and run.is_noisy
+    return f"{subject} comes from only {run.result['episodes']} training episodes." * is_brief
 
 
 def _find_causes(run: Evidence, symptom: str) -> Findings:
@@ -142,16 +144,16 @@ def _find_causes(run: Evidence, symptom: str) -> Findings:
     length, lengths = run.get_last("greedy/length"), run.get_means("exploring/length")
     is_constant, is_slowest = run.compare_with_baseline("constant") <= 0, length >= max(lengths[-10:] or [0])
     (lowest_reward, highest_reward), explore = run.reward_range, _DEFAULT_EPSILON | {"exploration": "count"}
-    is_idle = is_slowest and is_constant and not run.is_better.any() and run.margin <= 1e-6 * abs(run.score)
+    is_idle = is_slowest and is_constant and not run.is_better.any() and not run.is_stochastic
     if highest_reward <= 0 and (float(mdp.reward.max()) > 0 if mdp else is_idle or lowest_reward == 0):
         changes = explore | run.raise_budget(4 if settings.exploration == "count" else 1)
         yield "no-reward", "No reward for reaching a goal was ever received.", changes
-    is_suspect = not settings.memory and (symptom or run.is_better.any() or not len(run.returns))
+    is_suspect = not settings.memory and (symptom or run.is_better.any() or run.is_stochastic)
     if run.log and is_suspect and (gain := run.log.measure_history_gain(space)) > 0.4:
         text = f"The observation is not Markov: the episode's history removes {gain:.0%} of the error in "
         changes = run.select_agent("mlp") | {"memory": True} | run.raise_budget(1)
         yield "not-markov", f"{text}predicting a step's outcome from the observation and the action.", changes
-    yield from _check_discount(run) if symptom else ()
+    yield from _check_discount(run)
     is_delay_free = not (mdp.reward * ~mdp.terminated).any() if mdp else lowest_reward == 0
     # Where no step has a cost, only the discount penalizes a loop.
     stalls = is_slowest and length > min(lengths or [0]) and 2 * run.score < run.late_return
@@ -161,7 +163,12 @@ def _find_causes(run: Evidence, symptom: str) -> Findings:
         yield "gamma-high", f"{symptom} {text}", {"gamma": 0.99} if settings.gamma == 1 else changes
     yield from _check_step_size(run, symptom) if "alpha" not in settings.unused else ()
     counts, is_undirected = run.visit_counts, settings.exploration != "count" and not run.solution
-    if counts is not None and space.finite and is_undirected and (run.is_tabular or is_constant):
+    if (
+        counts is not None
+        and space.finite
+        and is_undirected
+        and (run.is_tabular or is_constant or not run.score)
+    ):
         allowed = counts[(counts > 0).any(1, keepdim=True) & (counts >= 0)]
         if (fraction := float((allowed < 3).double().mean())) > 0.05:
             text = f"{fraction:.0%} of the actions in the visited states were tried fewer than 3 times."
@@ -198,7 +205,8 @@ def _check_step_size(run: Evidence, symptom: str) -> Findings:
     oscillates = drift < 0.45 and (alpha >= default / 2 if symptom else alpha > 0.5 and run.is_noisy)
     if oscillates or (symptom and run.settings.alpha >= 10 * default and not run.is_tabular):
         yield "alpha-high", f"alpha is too high: at {alpha:.2g} the values do not settle.", _DEFAULT_ALPHA
-    if symptom and run.settings.alpha <= default / 20 and not run.settings.alpha_visits and not drift <= 0.6:
+    is_moving = drift > 0.6 or (symptom and math.isnan(drift))
+    if is_moving and run.settings.alpha <= default / 20 and not run.settings.alpha_visits:
         yield "alpha-low", f"alpha is too low: at {alpha:.2g} the values move too slowly.", _DEFAULT_ALPHA
 
 
@@ -208,7 +216,7 @@ def _check_table_size(run: Evidence, symptom: str) -> Findings:
         states = compute_states(indexer, torch.from_numpy(run.log.observation)[None])[0].numpy()
         pair_count = np.count_nonzero(np.bincount(states * action_count + run.log.action))
         sample_count = math.sqrt(run.step_count * len(states)) / pair_count  # later steps also find new pairs
-        if sample_count < 20 and (symptom or run.is_noisy):
+        if sample_count < 20 and (symptom or (run.is_noisy and run.is_stochastic)):
             space = run.env_spec.observations
             is_large = 10 * indexer.state_count * action_count > max(run.step_count, run.default_steps)
             needs_network = is_large and (len(space.low) > 1 or not space.finite or space.source)

@@ -9,7 +9,7 @@ from qtorch.spaces import Observations
 from qtorch.types import VectorEnv
 
 _MAX_STEPS, _MAX_BYTES, _MAX_COLUMNS = 2**18, 2**25, 128
-_QUERY_COUNT, _REFERENCE_COUNT, _NEIGHBOR_COUNT, _MAX_LAG = 512, 4096, 32, 3
+_QUERY_COUNT, _REFERENCE_COUNT, _NEIGHBOR_COUNT, _BUCKET_COUNT, _MAX_LAG = 512, 4096, 32, 16, 3
 
 
 class Trajectories:
@@ -69,11 +69,18 @@ class Trajectories:
         errors, variance = (targets[:, 1:] - targets[:, :1]) ** 2, targets[:, 0].var(0)  # [Q, K, 1 + D]
         plain = np.where(errors[:, 0].sum(0) < errors.mean(1).sum(0), errors[:, 0], errors.mean(1))
 
-        starts, totals = steps - self.time[steps], x.cumsum(0, dtype=float)
+        # The histories: what was visited, or the sum of the observations; the first one; and recent steps.
+        features = np.eye(_BUCKET_COUNT, dtype=bool)[self.observation % _BUCKET_COUNT] if space.finite else x
+        starts, totals = (
+            steps - self.time[steps],
+            features.cumsum(0, dtype=np.int32 if space.finite else float),
+        )
+        totals = totals[steps] - totals[starts]
         lagged = [np.maximum(steps - lag, starts) for lag in range(1, 1 + _MAX_LAG)]
-        histories = [x[starts], totals[steps] - totals[starts], *(x[each] - x[steps] for each in lagged)]
+        histories = [np.sign(totals) if space.finite else totals / scale, x[starts] / scale]
+        histories += [(x[each] - x[steps]) / scale for each in lagged]
         gains = [0.0]
-        for history in [*(each / scale for each in histories), *(self.action[each, None] for each in lagged)]:
+        for history in [*histories, *(self.action[each, None] for each in lagged)]:
             nearest = ((history[:, 1:] - history[:, :1]) ** 2).sum(2).argmin(1)
             savings = plain - errors[np.arange(len(errors)), nearest]
             is_clear = savings.mean(0) > np.maximum(4 * savings.std(0) / len(savings) ** 0.5, 0.2 * variance)
