@@ -80,6 +80,40 @@ CORPUS = {
         good | Queues | --steps 60000
         good | Queues | --steps 10000 --agent model
     """,
+    "held-out": """
+        not-markov | Vote | --steps 3000
+        not-markov | Trend | --steps 2000 --agent mlp
+        not-markov | Cannon | --steps 2000 --agent model
+        no-reward | Ladder height=9 | --steps 10000 --exploration epsilon-greedy
+        no-reward | Ladder height=8 | --steps 2000 --agent mlp --exploration epsilon-greedy
+        coverage | Ladder height=8 ground_reward=0.05 | --steps 10000 --exploration epsilon-greedy
+        gamma-low | Cellar | --steps 20000 --gamma 0.8
+        gamma-low | Pump | --steps 20000 --gamma 0.4
+        gamma-low | Pump | --steps 10000 --gamma 0.5 --agent model
+        table-size | Dispatch | --steps 3000
+        table-size | Chase | --steps 3000
+        alpha-high | Dice | --steps 20000 --alpha 1
+        alpha-high | Chase | --steps 2000 --agent mlp --alpha 0.8
+        alpha-low | Pump | --steps 10000 --alpha 0.0001
+        budget | Pump | --steps 200
+        budget | Dice | --steps 200
+        good | Vote shows_sum=True | --steps 5000
+        good | Vote shows_sum=True | --steps 2000 --agent mlp
+        good | Trend shows_drift=True | --steps 2000 --agent mlp --gamma 0.5
+        good | Trend shows_drift=True | --steps 50000 --gamma 0.5
+        good | Cannon shows_heat=True | --steps 5000
+        good | Cannon | --steps 2000 --agent mlp --memory
+        good | Ladder height=6 | --steps 10000
+        good | Ladder height=6 ground_reward=0.05 | --steps 10000 --agent model
+        good | Cellar | --steps 30000
+        good | Pump | --steps 50000
+        good | Pump | --steps 10000 --agent model
+        good | Dispatch level_count=3 | --steps 30000 --gamma 0.5
+        good | Dispatch | --steps 3000 --agent mlp --gamma 0.5
+        good | Chase | --steps 5000 --agent mlp --gamma 0.8
+        good | Dice | --steps 100000
+        good | Dice | --steps 30000 --agent model
+    """,
 }
 _EPISODES = 100
 

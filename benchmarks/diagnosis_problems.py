@@ -374,3 +374,202 @@ class Queues(Problem):
 
     def select_action(self):
         return int(self.lengths[1] > 0)
+
+
+# The classes below are for the held-out part.
+
+
+class Vote(Problem):
+    """Three random bits are shown in turn, or their running sum. The last action must name the majority."""
+
+    observation_space = spaces.MultiDiscrete([5, 4])
+
+    def __init__(self, shows_sum=False):
+        self.shows_sum = shows_sum
+
+    def start(self):
+        self.bits = [self.sample_index(2) for _ in range(3)] + [0, 0]
+
+    def advance(self, action):
+        return self.time == 3 and action == self.select_action(), self.time == 3
+
+    def observe(self):
+        return np.array(
+            [self.time, sum(self.bits[: self.time + 1]) if self.shows_sum else self.bits[self.time]]
+        )
+
+    def select_action(self):
+        return int(sum(self.bits) > 1)
+
+
+class Trend(Problem):
+    """A position, long or short, earns the change of a price whose drift seldom reverses."""
+
+    horizon = 30
+
+    def __init__(self, shows_drift=False):
+        self.observation_space = spaces.Box(-9, 9, (1 + shows_drift,))
+
+    def start(self):
+        self.price, self.drift = self.np_random.uniform(-2, 2), 0.2 * self.sample_index(2) - 0.1
+
+    def advance(self, action):
+        change = self.drift + self.np_random.normal(0, 0.03)
+        self.price, self.drift = self.price + change, self.drift * (1 - 2 * (self.np_random.random() < 0.05))
+        return change * (2 * action - 1), False
+
+    def observe(self):
+        return np.float32([self.price, self.drift][: self.observation_space.shape[0]])
+
+    def select_action(self):
+        return int(self.drift > 0)
+
+
+class Cannon(Problem):
+    """Firing pays 1 after two steps of rest, and otherwise costs 1."""
+
+    observation_space, horizon = spaces.Discrete(3), 18
+
+    def __init__(self, shows_heat=False):
+        self.shows_heat = shows_heat
+
+    def start(self):
+        self.heat = 0
+
+    def advance(self, action):
+        reward, self.heat = action * (-1 if self.heat else 1), 2 if action else max(0, self.heat - 1)
+        return reward, False
+
+    def observe(self):
+        return self.heat * self.shows_heat
+
+    def select_action(self):
+        return int(not self.heat)
+
+
+class Ladder(Problem):
+    """One of four actions climbs a rung, and the others fall to the ground. The top pays 10."""
+
+    action_space, horizon = spaces.Discrete(4), 24
+
+    def __init__(self, height=8, ground_reward=0.0):
+        self.height, self.ground_reward = height, ground_reward
+        self.observation_space = spaces.Discrete(height + 1)
+
+    def start(self):
+        self.rung = 0
+
+    def advance(self, action):
+        self.rung = (self.rung + 1) * (action == self.select_action())
+        return 10 * (self.rung == self.height) + self.ground_reward * (
+            not self.rung
+        ), self.rung == self.height
+
+    def observe(self):
+        return int(self.rung)
+
+    def select_action(self):
+        return self.rung * 3 % 4
+
+
+class Cellar(Problem):
+    """A wine gains value with age, and spoils at random. Action 1 sells it."""
+
+    observation_space = spaces.Discrete(22)
+
+    def start(self):
+        pass
+
+    def advance(self, action):
+        is_sold = action or self.time == 20
+        return is_sold * (1 + 0.15 * self.time), is_sold or self.np_random.random() < 0.01
+
+    def observe(self):
+        return self.time
+
+    def select_action(self):
+        return 0
+
+
+class Pump(Problem):
+    """A pump's output falls with its random wear. A repair costs 12."""
+
+    observation_space, horizon = spaces.Discrete(10), 50
+
+    def start(self):
+        self.wear = 0
+
+    def advance(self, action):
+        self.wear = 0 if action else min(9, self.wear + (self.np_random.random() < 0.4))
+        return -12 if action else 10 - self.wear + self.np_random.normal(), False
+
+    def observe(self):
+        return int(self.wear)
+
+    def select_action(self):
+        return int(self.wear > 3)
+
+
+class Dispatch(Problem):
+    """A job goes to one of four servers, and costs that server's random load."""
+
+    action_space, horizon = spaces.Discrete(4), 10
+
+    def __init__(self, level_count=12):
+        self.level_count, self.observation_space = level_count, spaces.MultiDiscrete([level_count] * 4)
+
+    def start(self):
+        self.loads = (self.level_count * self.np_random.random(4)).astype(int)
+
+    def advance(self, action):
+        cost = self.loads[action]
+        self.start()
+        return -cost, False
+
+    def observe(self):
+        return self.loads
+
+    def select_action(self):
+        return int(self.loads.argmin())
+
+
+class Chase(Problem):
+    """Move in a plane toward a random target. Each step costs the distance."""
+
+    observation_space, action_space, horizon = spaces.Box(-1, 1, (4,)), spaces.Discrete(4), 12
+
+    def start(self):
+        self.points = self.np_random.uniform(-1, 1, 4).astype(np.float32)
+
+    def advance(self, action):
+        self.points[action // 2] = min(max(self.points[action // 2] + 0.4 * (action % 2) - 0.2, -1), 1)
+        return -abs(self.points[2:] - self.points[:2]).sum(), False
+
+    def observe(self):
+        return self.points.copy()
+
+    def select_action(self):
+        offset = self.points[2:] - self.points[:2]
+        axis = int(abs(offset).argmax())
+        return 2 * axis + int(offset[axis] > 0)
+
+
+class Dice(Problem):
+    """Action 1 rolls a die, and a 1 loses the total. Action 0 takes the total."""
+
+    observation_space = spaces.Discrete(37)
+
+    def start(self):
+        self.total = 0
+
+    def advance(self, action):
+        if not action or self.total > 30:
+            return self.total, True
+        self.total += (face := 1 + self.sample_index(6))
+        return 0, face == 1
+
+    def observe(self):
+        return self.total
+
+    def select_action(self):
+        return int(self.total < 20)
