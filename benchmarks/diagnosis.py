@@ -1,6 +1,6 @@
 """Measure the diagnosis on runs with known causes: python benchmarks/diagnosis.py [PART] [PATTERN] [--seed K]
 
-The rules were developed on the first part. The held-out part was written after they were final.
+The rules were developed on the first part. The held-out part was written afterwards.
 """
 
 import argparse

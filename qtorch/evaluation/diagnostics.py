@@ -174,6 +174,9 @@ def _find_causes(run: Evidence, symptom: str) -> Findings:
             text = f"{fraction:.0%} of the actions in the visited states were tried fewer than 3 times."
             yield "coverage", text, explore | run.raise_budget(2)
     yield from _check_table_size(run, symptom)
+    if symptom and not run.solution and settings.gamma < min(0.9, 1 - 5 / length):
+        text = f"--gamma {settings.gamma:g} ignores most of an episode of {length:,.0f} steps."
+        yield "gamma-low", f"{symptom} {text}", {"gamma": None} | run.raise_budget()
     if "no better" in symptom and (not run.solution or "your rule" in symptom):
         changes = _DEFAULT_AGENT | run.select_agent("model" if space.finite else "mlp") | run.raise_budget()
         yield "baseline", symptom, changes | ({"gamma": None} if settings.gamma < 0.99 else {})
