@@ -240,6 +240,7 @@ def test_a_rendered_animation_needs_no_display():
         assert animation.n_frames > 5 and animation.size == (400, 267)  # Gymnasium's 600 by 400, made smaller
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a control character in a file name")
 def test_several_runs_compare_on_one_plot_whatever_their_names(capsys):
     names = ["_a $\\frac$", "b\x1b[2J"]
     for name in names:
