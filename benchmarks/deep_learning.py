@@ -1,6 +1,6 @@
 """Does `mlp` learn with its defaults? Each row trains its seeds together, with no setting but the budget.
 
-pip install swig 'gymnasium[box2d]' minatar && pip install --no-deps flappy-bird-gymnasium popgym
+pip install swig 'gymnasium[box2d]' minatar && pip install --no-deps flappy-bird-gymnasium popgym bsuite dm-env
 python benchmarks/deep_learning.py [NAME_PREFIX ...] [--seeds K] [--seed 1] [--set NAME=VALUE ...]
 
 A score is the final greedy policy's: exact where the model is known, otherwise a mean over sampled episodes.
@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 
 from deep_problems import (
     Anonymous,
+    Bsuite,
     Corridor,
-    DeepSea,
     Inventory,
     SineTrading,
     create_cartpole_without_velocities,
     create_minatar,
     create_popgym,
+    create_umbrella_chain,
 )
 
 import qtorch
@@ -41,6 +42,14 @@ def compute_inventory_fractions(run: qtorch.Run) -> list[float]:
 
 def compute_trading_fractions(reward_scale: float, run: qtorch.Run) -> list[float]:
     return (run.scores / (reward_scale * SineTrading.OPTIMUM)).tolist()
+
+
+def compute_umbrella_scores(length: int, run: qtorch.Run) -> list[float]:
+    """Return the expected returns, from 2,000 first decisions, since no later action has any effect."""
+    env = create_umbrella_chain(length)
+    observations = [env.reset(seed=seed)[0] for seed in range(2000)]
+    policies = [run.policy(learner) for learner in range(run.settings.seeds)]
+    return [statistics.mean(2 * int(policy(x) == x[0, 0]) - 1 for x in observations) for policy in policies]
 
 
 class Case(NamedTuple):
@@ -115,11 +124,41 @@ for name, env, steps, target in (
     ("RepeatPreviousEasy", partial(create_popgym, "RepeatPreviousEasy"), 50_000, 0.99),
     ("RepeatFirstEasy", partial(create_popgym, "RepeatFirstEasy"), 50_000, 0.99),
     ("NoisyPositionOnlyCartPoleEasy", partial(create_popgym, "NoisyPositionOnlyCartPoleEasy"), 200_000, 0.95),
+    ("chain 100", partial(Bsuite, "environments.memory_chain.MemoryChain", memory_length=100), 300_000, 0.99),
 ):
     CASES.append(Case(f"memory {name}", env, steps, target, episode_count=30, settings={"memory": True}))
 for size, steps in ((20, 100_000), (30, 400_000)):
-    case = Case(f"count deep sea {size}", partial(DeepSea, size), steps, 0.99, episode_count=1)
-    CASES.append(case._replace(settings={"exploration": "count"}))
+    env = partial(Bsuite, "environments.deep_sea.DeepSea", size=size, mapping_seed=size)
+    CASES.append(Case(f"sparse deep sea {size}", env, steps, 0.99, episode_count=1))
+SWING_UP = "experiments.cartpole_swingup.cartpole_swingup.CartpoleSwingup"
+CASES += [
+    Case(
+        "sparse swing-up",
+        partial(Bsuite, SWING_UP, height_threshold=0.25, x_reward_threshold=0.75),
+        400_000,
+        600,
+        10,
+        10,
+    ),
+    Case(
+        "umbrella 10",
+        partial(create_umbrella_chain, 10),
+        100_000,
+        0.95,
+        10,
+        1,
+        partial(compute_umbrella_scores, 10),
+    ),
+    Case(
+        "umbrella 30",
+        partial(create_umbrella_chain, 30),
+        300_000,
+        None,
+        3,
+        1,
+        partial(compute_umbrella_scores, 30),
+    ),
+]
 
 
 def run_case(case: Case, seed_count: int, seed: int, settings: dict[str, str]) -> list[object]:

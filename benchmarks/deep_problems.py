@@ -1,6 +1,10 @@
 """The environments of deep_learning.py. qtorch can recognize none of them, so it steps them in Python."""
 
+import importlib
+import importlib.util
 import math
+import sys
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -110,6 +114,31 @@ def create_popgym(name: str) -> gymnasium.Env:
     import popgym.envs
 
     return getattr(popgym.envs, name)()
+
+
+class Bsuite(gymnasium.Env):
+    """An environment of bsuite (Osband et al. 2020). `path` is the module and the class, within bsuite."""
+
+    def __init__(self, path: str, **arguments: object) -> None:
+        # The package's own __init__ imports dependencies that have no build for this Python.
+        sys.modules.setdefault("bsuite", importlib.util.module_from_spec(importlib.util.find_spec("bsuite")))
+        module, _, name = path.rpartition(".")
+        self._create = partial(getattr(importlib.import_module(f"bsuite.{module}"), name), **arguments)
+        self._env = self._create()
+        self.observation_space = Box(-np.inf, np.inf, self._env.observation_spec().shape)
+        self.action_space = Discrete(self._env.action_spec().num_values)
+
+    def reset(self, *, seed=None, options=None):
+        self._env = self._env if seed is None else self._create(seed=seed % 2**32)
+        return self._env.reset().observation, {}
+
+    def step(self, action):
+        step = self._env.step(int(action))
+        return step.observation, float(step.reward), step.last(), False, {}
+
+
+def create_umbrella_chain(length: int) -> gymnasium.Env:
+    return Bsuite("environments.umbrella_chain.UmbrellaChain", chain_length=length, n_distractor=20)
 
 
 class Corridor(gymnasium.Env):
