@@ -1,6 +1,7 @@
 """Does `mlp` learn with its defaults? Each row trains its seeds together, with no setting but the budget.
 
-pip install swig 'gymnasium[box2d]' minatar && pip install --no-deps flappy-bird-gymnasium popgym bsuite dm-env
+pip install swig 'gymnasium[box2d]' minatar
+pip install --no-deps flappy-bird-gymnasium popgym bsuite dm-env
 python benchmarks/deep_learning.py [NAME_PREFIX ...] [--seeds K] [--seed 1] [--set NAME=VALUE ...]
 
 A score is the final greedy policy's: exact where the model is known, otherwise a mean over sampled episodes.

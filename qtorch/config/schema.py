@@ -208,6 +208,9 @@ class Settings:
         "the network's outputs are multiplied by X (default: by the targets' standard deviation)")
     weight_decay: float = declare_setting(0.0, make_number_parser(0, 100), "mlp", "X",
         "each update multiplies the weights by 1 - X * alpha")
+    input_decay: float | None = declare_setting(None, make_number_parser(0, 100), "mlp", "X",
+        "each update lowers the RMS of each input's weights by X * alpha, which removes useless inputs",
+        requires="interaction")
     max_grad_norm: float = declare_setting(10.0, make_number_parser(0, above=True), "mlp", "X",
         "each learner's gradient is clipped to this norm")
 

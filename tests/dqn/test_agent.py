@@ -16,6 +16,7 @@ from qtorch.agents.dqn import agent as dqn
 from qtorch.agents.dqn.defaults import MLP
 from qtorch.agents.dqn.learner import DqnLearner
 from qtorch.envs.loading import load_env
+from qtorch.spaces import Observations
 from qtorch.types import TransitionBatch
 
 QUICK = {"agent": "mlp", "evals": 1, "final_episodes": 1}
@@ -277,3 +278,36 @@ class Combination(gymnasium.Env):
 def test_count_exploration_finds_a_reward_that_random_actions_miss(exploration):
     run = train(env=Combination, exploration=exploration, steps=800, num_envs=4, keep_episodes=True, **QUICK)
     assert (run.episode_returns.nansum() >= 2) == (exploration == "count")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"env": Combination}, "count"),
+        ({"env": Combination, "epsilon_end": 0.1}, None),
+        ({"env": BrightPixel}, None),  # random actions are paid
+        ({"env": lambda: gymnasium.wrappers.TransformReward(Combination(), lambda reward: reward - 1)}, None),
+    ],
+)
+def test_count_exploration_is_the_default_where_random_steps_are_free_but_unpaid(overrides, expected):
+    assert MLP.get_defaults(overrides | {"steps": 1000}, load_env(overrides)).get("exploration") == expected
+
+
+def test_defaults_have_no_jump_in_the_number_of_states():
+    env_spec, previous = load_env({"env": "FrozenLake-v1"}), None
+    for size in np.geomspace(512, 16_384, 41).astype(int).tolist():
+        observations = Observations.of(spaces.MultiDiscrete([size // 2, 2]))
+        defaults = MLP.get_defaults({"num_envs": 16}, replace(env_spec, observations=observations))
+        previous = previous or defaults
+        assert defaults["batch_size"] > 0.9 * previous["batch_size"]
+        assert defaults["n_step"] <= previous["n_step"] + 1
+        assert defaults["weight_decay"] < previous["weight_decay"] + 0.01
+        previous = defaults
+    assert (defaults["batch_size"], defaults["n_step"], defaults["weight_decay"]) == (128, 10, 0.15)
+
+
+def test_input_decay_shortens_each_inputs_weights_by_the_same_length():
+    body = qtorch.QNetwork(spaces.Box(-1, 1, (3,)), 2, hidden=(2,), learners=2).requires_grad_(False).body
+    body.first.weight.copy_(torch.tensor([[4.0, -4.0], [0.5, 0.5], [0.0, 0.0]]))
+    body.shrink_inputs(make_column(1, 0))
+    assert body.first.weight.tolist() == [[[3, -3], [0, 0], [0, 0]], [[4, -4], [0.5, 0.5], [0, 0]]]

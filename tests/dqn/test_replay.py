@@ -6,6 +6,8 @@ from gymnasium import spaces
 
 import qtorch
 from qtorch.agents.dqn import replay as replay_module
+from qtorch.envs.memory import Memory
+from qtorch.spaces import Observations
 from qtorch.types import Transition
 
 GREEDY = torch.tensor([[False]])
@@ -112,6 +114,30 @@ def test_images_are_stored_once_in_one_byte_per_pixel(dtype, high):
     batch = replay.sample(50)
     assert torch.equal(batch.observation[0], images[batch.action[0], 0, 0])
     assert torch.equal(batch.next_observation[0], images[batch.action[0] + 1, 0, 0])
+
+
+@pytest.mark.parametrize(("done_probability", "max_frame_count"), [(0, 40 + 4), (0.2, 80), (1, 200)])
+def test_a_frame_stack_stores_each_frame_once(done_probability, max_frame_count, monkeypatch):
+    monkeypatch.setattr(replay_module, "_FINAL_OBSERVATION_BYTES", 0)
+    memory = Memory(Observations.of(spaces.Box(0, 255, (6, 5, 2), np.uint8)), 99)
+    replay, restored = (qtorch.ReplayBuffer(memory.observations, 99, 40) for _ in range(2))
+    generator, steps, stack, done = torch.Generator().manual_seed(0), [], torch.zeros(1, 1, 240), ~GREEDY
+    for index in range(99):
+        first, frame = torch.randint(256, (2, 1, 1, 60), generator=generator).float()
+        stack = memory.advance(stack, torch.tensor([[-1]]), first) if done else stack
+        action, done = GREEDY + index, torch.rand(1, 1, generator=generator) < done_probability
+        steps.append(
+            Transition(stack, action, 0.0 * done, memory.advance(stack, action, frame), done, done, None)
+        )
+        replay.add(steps[-1])
+        stack = steps[-1].next_observation
+    restored.load_state_dict(state := replay.state_dict())
+    assert state["observation"].nbytes <= max_frame_count * 60
+    for batch in (replay.sample(200), restored.sample(200)):
+        assert len(batch.action.unique()) >= 8
+        for name in ("observation", "next_observation"):
+            expected = torch.cat([getattr(steps[index], name) for index in batch.action[0]], 1)
+            assert torch.equal(getattr(batch, name), expected)
 
 
 def test_100_000_stacked_atari_frames_take_little_more_than_their_pixels():

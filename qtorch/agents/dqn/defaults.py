@@ -1,9 +1,12 @@
 """The defaults and validation of `mlp`. They vary continuously with the budget and the size of the spaces."""
 
 import math
+from contextlib import closing
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 
 from qtorch.agents.definition import AgentDefinition, estimate_steps
 from qtorch.agents.dqn.agent import DqnAgent
@@ -13,18 +16,23 @@ from qtorch.agents.dqn.replay import count_observation_bytes
 from qtorch.config import limits
 from qtorch.config.schema import EPSILON_SETTINGS, Overrides, Settings, format_flag
 from qtorch.errors import UsageError, require_at_most
+from qtorch.kernels.exploration import select_greedy_action
 from qtorch.spaces.observations import detect_images
-from qtorch.types import EnvSpec
+from qtorch.types import EnvRequest, EnvSpec
 
 _MIN_REPLAY_SIZE, _MAX_REPLAY_SIZE = 25_000, 500_000
 _MAX_REPLAY_BYTES = 2**30  # for each learner
-_MAX_TABULATED_STATES = 1024  # up to this many, the network evaluates each state once for a whole batch
+# Up to the first size, a batch can cover all states, and the network evaluates each of them only once.
+_TABLE_LIKE_SIZES = (1024, 8192)
 _MAX_TENSOR_ENVS = 512
 _MAX_UPDATE_FACTOR = 3000
 _ROUND_COLUMNS = 2048  # of observations, summed over the updates of a round
 _EXPLORATION_UPDATES = 2500  # while ε falls
 _FINE_TUNING_ALPHA_FRACTION = 0.1  # larger steps fit the noise of a short run's few samples
 _RANDOM_MOVES_PER_GAME = 4.5
+_ARCHITECTURE_SETTINGS = {"hidden", "channels", "kernel_sizes", "quantiles", "architecture"}
+_EXPLORATION_SETTINGS = {*EPSILON_SETTINGS, "exploration", "hold", "explore_rewards"}
+_COUNT_DEFAULTS = {"exploration": "count", "epsilon_end": 0.2, "epsilon_fraction": 0.6, "explore_rewards": 0}
 _IMAGE_DEFAULTS = {"hidden": (128,), "batch_size": 64, "alpha": 0.002, "epsilon_end": 0.01, "max_regret": 0.5}
 
 
@@ -45,17 +53,48 @@ def _interpolate(update_count: float, *values: float) -> float:
     return float(np.interp(update_count, (3000, 6000, 10_000), values))
 
 
+def _get_table_likeness(overrides: Overrides, env_spec: EnvSpec) -> float:
+    """Return 1 for a space so small that the network can act as a table, and 0 where it must generalize."""
+    size = (env_spec.observations.size if "network" not in overrides else 0) or math.inf
+    return float(np.interp(np.log(size), np.log(_TABLE_LIKE_SIZES), (1, 0)))
+
+
+@lru_cache(maxsize=1)  # a sweep plans every configuration
+def _is_reward_sparse(env_spec: EnvSpec, step_count: int) -> bool:
+    """Return whether random actions find steps that cost nothing, but none that pays.
+
+    A greedy policy then has nothing to gain, so it never leads ε-greedy exploration any further.
+    """
+    generator, has_free_step = torch.Generator().manual_seed(0), False
+    with closing(env_spec.build(EnvRequest(1, 1, env_spec.time_limit, 0, torch.device("cpu")))) as env:
+        buffers = env.buffers
+        for preferences in torch.rand(step_count, 1, 1, buffers.action_count, generator=generator):
+            buffers.action.copy_(select_greedy_action(preferences, buffers.get_mask(None)))
+            env.step_on_host()
+            if (reward := buffers.reward.item()) > 0 or env.errors:
+                return False
+            has_free_step |= reward == 0 and not buffers.done.item()
+    return has_free_step
+
+
+def _needs_count_exploration(overrides: Overrides, env_spec: EnvSpec, step_count: int) -> bool:
+    """A built-in environment is not sampled, and a source or a log already shows where the rewards are."""
+    if overrides.keys() & {*_EXPLORATION_SETTINGS, "init", "demonstrations", "data"}:
+        return overrides.get("exploration") == "count"
+    is_sampled = (env_spec.uses_gymnasium or env_spec.is_batched) and not env_spec.is_game
+    return is_sampled and _is_reward_sparse(env_spec.without_memory or env_spec, step_count)
+
+
 def _get_network_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: float) -> dict[str, Any]:
     images = detect_images(env_spec.observations)
     if "network" in overrides:
-        for name in sorted(
-            overrides.keys() & {"hidden", "channels", "kernel_sizes", "quantiles", "architecture"}
-        ):
+        for name in sorted(overrides.keys() & {*_ARCHITECTURE_SETTINGS, "input_decay"}):
             raise UsageError(f"{format_flag(name)} describes the built-in network; omit it with --network")
-        return {"hidden": None, "alpha": 0.001 if images else 0.003}
+        return {"hidden": None, "input_decay": None, "alpha": 0.001 if images else 0.003}
     defaults = {"quantiles": 32} if overrides.get("loss") == "quantile" else {}
     if images and ("channels" in overrides or "hidden" not in overrides):
-        return defaults | _IMAGE_DEFAULTS | {"channels": min(map(choose_channels, images), key=len)}
+        channels = min(map(choose_channels, images), key=len)
+        return defaults | _IMAGE_DEFAULTS | {"channels": channels, "input_decay": None}
     width = 16 * round(_interpolate(update_count, 64, 64, 128) / 16)
     alpha = round(_interpolate(update_count, 0.003, 0.003, 0.002), 4)
     return defaults | {"hidden": (width, width), "alpha": alpha}
@@ -67,10 +106,11 @@ def _get_return_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: 
         return {}
     if env_spec.is_game:
         return {"n_step": min(max(round(env_spec.game_length / 7), 1), 10)}
+    exponent = 1 - _get_table_likeness(overrides, env_spec)  # a table's values propagate fast enough
     if "episodes" in overrides:  # the budget has no known length in steps
-        return {"n_step": 3}
-    n_step = round(min(_interpolate(update_count, 20, 20, 10), max(update_count / 2, 10)))
-    if detect_images(env_spec.observations):  # it keeps gaining from long returns
+        return {"n_step": round(3**exponent)}
+    n_step = round(min(_interpolate(update_count, 20, 20, 10), max(update_count / 2, 10)) ** exponent)
+    if n_step == 1 or detect_images(env_spec.observations):  # which keep gaining from long returns
         return {"n_step": n_step}
     steady_n_step = 1 if "n_step_end" in overrides else round(_interpolate(update_count, 20, 10, 4))
     return {"n_step": n_step, "n_step_end": 1, "steady_n_step": steady_n_step}
@@ -82,6 +122,7 @@ def _get_game_defaults(defaults: dict[str, Any], game_length: float) -> dict[str
         "next_value": "double",  # a cap is pessimistic for one player, and so optimistic for the other
         "epsilon_end": round(min(_RANDOM_MOVES_PER_GAME / game_length, 0.6), 3),
         "hold": 1,
+        "input_decay": None,
         "batch_size": max(defaults["batch_size"], 256),
     }
     if channels := defaults.get("channels"):
@@ -96,14 +137,12 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "num_envs", 1 if "episodes" in overrides else _choose_env_count(steps, env_spec)
     )
     update_count = steps / env_count * overrides.get("updates_per_step", 1)
-    # So few states need neither long returns nor a wide network, and a cap would only bias their values.
-    is_tabulated = 0 < observations.size <= _MAX_TABULATED_STATES and "network" not in overrides
-    # Weight decay would erase a state's own weights between its visits.
-    has_state_weights = is_tabulated or (observations.finite and len(observations.low) == 1)
-    replay_size = max(
-        round(steps * (1 if is_tabulated else _interpolate(update_count, 1, 1, 0.5))),
-        min(steps, _MIN_REPLAY_SIZE),
-    )
+    # A table needs neither a wide network nor a short replay, and a cap would only bias its values.
+    table_likeness = _get_table_likeness(overrides, env_spec)
+    # Either decay would erase a state's own weights between its visits.
+    decay = 0 if observations.finite and len(observations.low) == 1 else 1 - table_likeness
+    replay_fraction = max(_interpolate(update_count, 1, 1, 0.5), table_likeness)
+    replay_size = max(round(steps * replay_fraction), min(steps, _MIN_REPLAY_SIZE))
     max_replay_size = min(_MAX_REPLAY_SIZE, _MAX_REPLAY_BYTES // count_observation_bytes(observations))
     # A round shares the overhead of sampling, which matters only for small batches on the CPU.
     is_graphed = overrides.get("device", "cpu") != "cpu"
@@ -113,10 +152,11 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "num_envs": env_count,
         "replay_size": min(max_replay_size, 100_000 if "episodes" in overrides else replay_size),
         "warmup": max(100, min(1000, steps // 10)),
-        "batch_size": 1024 if is_tabulated else 128,
-        "next_value": "double" if is_tabulated else "capped",
+        "batch_size": round(128 * 8**table_likeness),
+        "next_value": "double" if table_likeness > 0.5 else "capped",
         "alpha_end": 0.0,
-        "weight_decay": 0.0 if has_state_weights else 0.15,
+        "weight_decay": round(0.15 * decay, 3),
+        "input_decay": None if overrides.get("architecture") == "plain" else round(0.05 * decay, 3),
         "max_regret": round(_interpolate(update_count, 10, 1, 1), 2),
         "epsilon_end": round(_interpolate(update_count, 0.05, 0.05, 0.03), 3),
         "epsilon_fraction": round(min(max(_EXPLORATION_UPDATES / update_count, 0.15), 0.4), 3),
@@ -124,16 +164,17 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "round_size": round_size,
         "evals": 10,
     }
-    defaults |= {} if is_tabulated else _get_return_defaults(overrides, env_spec, update_count)
-    defaults |= _get_network_defaults(overrides, env_spec, 1 if is_tabulated else update_count)
-    if overrides.get("exploration") == "count":
-        defaults |= {"epsilon_end": 0.2, "epsilon_fraction": 0.6, "explore_rewards": 0}
+    defaults |= _get_return_defaults(overrides, env_spec, update_count)
+    defaults |= _get_network_defaults(overrides, env_spec, update_count * (1 - table_likeness))
+    if _needs_count_exploration(overrides, env_spec, defaults["warmup"]):
+        defaults |= _COUNT_DEFAULTS
     if env_spec.is_game:
         defaults |= _get_game_defaults(defaults, env_spec.game_length)
         defaults |= {} if "episodes" in overrides else {"replay_size": min(steps, max_replay_size)}
     if "init" in overrides:
         alpha = _FINE_TUNING_ALPHA_FRACTION * defaults["alpha"]
         defaults |= {"alpha": alpha, "explore_rewards": 0, "warmup": max(100, steps * 3 // 100)}
+        defaults["input_decay"] = None  # a short run's few samples would erase what the source learned
     if row_count := overrides.get("demonstration_rows"):
         # A few rows are repeated, so that they remain a large part of the replay while ε falls.
         count = overrides.get("demonstration_steps", max(row_count, steps // 5))

@@ -52,6 +52,7 @@ class _ActionKernel(NamedTuple):
     # By default only every other episode repeats actions: repetition builds momentum, but it tries
     # fewer sequences of distinct actions.
     repeats: Tensor
+    directed_action: Tensor  # replaces the ε-greedy one, unless it is −1
     action: Tensor
     explored: Tensor  # whether the action is worse than the best
     action_count: int
@@ -79,6 +80,7 @@ class _ActionKernel(NamedTuple):
             learner = get_learner(batch, lane)
             epsilon = maximum(load(self.epsilon, learner), load(self.min_epsilon, learner))
             action = sample_candidate_action(q, mask, threshold < epsilon, uniform)
+            action = where(load(self.directed_action, lane) < 0, action, load(self.directed_action, lane))
             store(self.remaining, lane, where(expired, self.sample_duration(lane), remaining))
             store(self.thresholds, lane, threshold)
             store(self.uniforms, lane, uniform)
@@ -117,6 +119,7 @@ class PersistentEpsilonGreedy:
             thresholds=torch.zeros(shape, device=device),
             uniforms=torch.zeros(shape, device=device),
             repeats=(torch.arange(shape[1], device=device) % 2 == 0).repeat(shape[0], 1),
+            directed_action=torch.full(shape, -1, device=device),
             action=torch.zeros(shape, dtype=torch.int64, device=device),
             explored=self.explored,
             action_count=setup.actions,

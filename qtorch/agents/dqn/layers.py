@@ -171,6 +171,15 @@ class Mlp(nn.Module):
             x = torch.cat([*features, x], -1) if x.shape[-1] or len(features) > 1 else features[0]
         return self.first(x, inputs.indices)
 
+    def shrink_inputs(self, amount: Tensor) -> None:
+        """Lower the RMS of each input's weights by `amount`, [L, 1], to no less than 0 (a group lasso).
+
+        Weight decay shrinks all inputs alike. This removes those that only help to memorize noise.
+        """
+        weight = self.first.weight
+        rms = weight.square().mean(-1, keepdim=True).sqrt()
+        weight.mul_((1 - amount.unsqueeze(-1) / rms).nan_to_num_(0).clamp_(min=0))
+
     def _activate(self, x: Tensor) -> Tensor:
         return (x if self.is_plain else functional.rms_norm(x, x.shape[-1:], eps=RMS_EPSILON)).relu()
 

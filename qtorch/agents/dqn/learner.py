@@ -127,7 +127,7 @@ class DqnLearner:
         batch = samples if needs_errors else batches[-1]
         td_target = compute_td_target(batch, self.online, self.target, self._setup.settings.next_value)
         if is_due:
-            self._update_statistics(batch.observation, td_target, alpha > 0, max(interval, len(batches)))
+            self._update_statistics(batch.observation, td_target, alpha, max(interval, len(batches)))
         return td_target - get_action_value(self.q[:, -td_target.shape[1] :], batch.action)
 
     def _take_step(self, batch: TransitionBatch, alpha: Tensor) -> Tensor:
@@ -192,9 +192,12 @@ class DqnLearner:
             target = self._target_buffers[name]
             target.copy_(target.lerp(buffer, rate[0, 0]) if buffer.is_floating_point() else buffer)
 
-    def _update_statistics(self, observation: Tensor, td_target: Tensor, active: Tensor, count: int) -> None:
+    def _update_statistics(self, observation: Tensor, td_target: Tensor, alpha: Tensor, count: int) -> None:
         """Follow the inputs and the TD targets, whatever the loss is, as `count` updates would."""
+        active, body = alpha > 0, self.online.body
         self.online.preprocessor.update_statistics(self._input_sums, observation, active)
+        if self._setup.settings.input_decay and isinstance(body, Mlp):
+            body.shrink_inputs(self._setup.settings.input_decay * count * alpha)
         if self._setup.settings.value_scale is None:
             self._popart.update(td_target, active, count)
             self._refresh_loss_weight()

@@ -5,16 +5,15 @@ from torch import Tensor
 
 from qtorch.agents.dqn.exploration import PersistentEpsilonGreedy
 from qtorch.agents.tabular.exploration import compute_novelty_target, resample_episode_uniform
-from qtorch.kernels.exploration import epsilon_greedy
-from qtorch.kernels.random import create_counters
+from qtorch.kernels.exploration import select_greedy_action
 from qtorch.kernels.rows import get_action_value
-from qtorch.kernels.targets import best_value
 from qtorch.types import Setup, StateDict, Transition
 
 _MAX_CELLS = 2**18  # for each learner; colliding hashes share a row
 _BIN_COUNT = 20_000  # over all continuous columns together
 _MAX_HOLD = 16
 _EXPLOITING_EPSILON = 0.03
+_TIE_BREAKING_NOISE = 1e-4  # relative to U
 
 
 class CountExploration(PersistentEpsilonGreedy):
@@ -26,57 +25,63 @@ class CountExploration(PersistentEpsilonGreedy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         space, device, shape = setup.observations, setup.device, self.explored.shape
-        self._row_count = min(space.size or _MAX_CELLS, _MAX_CELLS // setup.actions)
+        self._row_count = min(space.size or _MAX_CELLS, (_MAX_CELLS // setup.actions) | 1)
+        levels = torch.tensor(space.levels, dtype=torch.float32, device=device).repeat(shape[0], 1, 1)
         bin_count = min(max(round(_BIN_COUNT ** (1 / max(space.levels.count(0), 1))), 2), 40)
-        self._bin_counts = torch.tensor([levels or bin_count for levels in space.levels], device=device)
-        self._multipliers = create_counters(1, (1, len(space.low)), device)[0] | 1
+        self._bin_counts = levels.where(levels > 0, bin_count)
+        # Distinct multipliers keep one-hot observations apart.
+        multipliers = torch.randperm(_MAX_CELLS + len(space.low), generator=torch.Generator().manual_seed(0))
+        self._multipliers = multipliers[: len(space.low)].to(device)
         self._first_rows = torch.arange(shape[0], device=device)[:, None] * self._row_count
         self._exploiting_epsilon = torch.full_like(setup.gamma, _EXPLOITING_EPSILON)
         self._state = {
             "novelty": torch.ones(shape[0] * self._row_count, setup.actions, device=device),
             "visit_counts": torch.zeros(shape[0] * self._row_count * setup.actions, device=device),
-            "low": torch.full((shape[0], 1, len(space.low)), torch.inf, device=device),
-            "high": torch.full((shape[0], 1, len(space.low)), -torch.inf, device=device),
+            "low": levels + torch.inf,
+            "high": levels - torch.inf,
+            "bin_widths": torch.zeros_like(levels),
             "episode_uniforms": torch.zeros(shape, device=device),
             "hold_counts": torch.zeros(shape, dtype=torch.int64, device=device),  # 0 selects a new action
-            "actions": torch.zeros(shape, dtype=torch.int64, device=device),
         }
 
-    def _find_rows(self, observation: Tensor) -> Tensor:
+    def _fit_bins(self, observation: Tensor) -> None:
         """A column's bins follow the range that it has covered, in powers of two, so they rarely change."""
+        low = self._state["low"].clamp_(max=observation.amin(1, keepdim=True))
+        high = self._state["high"].clamp_(min=observation.amax(1, keepdim=True))
+        torch.div(high - low, self._bin_counts, out=self._state["bin_widths"]).log2_().round_().exp2_()
+
+    def _find_rows(self, observation: Tensor) -> Tensor:
+        """The hash is of the bins' edges, so that after a change of bins no row moves to other values."""
         if observation.is_floating_point():
-            low, high = self._state["low"], self._state["high"]
-            torch.minimum(low, observation.amin(1, keepdim=True), out=low)
-            torch.maximum(high, observation.amax(1, keepdim=True), out=high)
-            width = ((high - low) / self._bin_counts).log2_().round_().exp2_()
-            edges = (observation / width).floor_().mul_(width).where(width > 0, observation)
-            observation = (edges.add_(0).view(torch.int32) * self._multipliers).sum(-1)  # −0.0 + 0 is 0.0
-            observation = observation ^ (observation >> 23) ^ (observation >> 41)
+            widths = self._state["bin_widths"]
+            # A column that has not varied gives NaN, and −0.0 + 0 is 0.0.
+            edges = (observation / widths).floor_().mul_(widths).nan_to_num_(0).add_(0)
+            observation = (edges.view(torch.int32) * self._multipliers).sum(-1)
         return observation % self._row_count + self._first_rows
 
     def select_actions(self, observation: Tensor, q: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
         state, self._rows = self._state, self._find_rows(observation)
-        self._uniforms = torch.rand(2, *self._rows.shape, generator=self._generator, device=q.device)
-        directed = epsilon_greedy(state["novelty"][self._rows], mask, 0.0, self._uniforms[0])
-        is_held = state["hold_counts"] > 0
-        is_held = is_held if mask is None else is_held & get_action_value(mask, state["actions"])
-        exploiting = super().select_actions(observation, q, mask, self._exploiting_epsilon)
-        action = state["actions"].where(is_held, directed)
-        action = action.where(state["episode_uniforms"] < epsilon, exploiting)
-        torch.lt(get_action_value(q, action), best_value(q, mask), out=self.explored)
-        return state["actions"].copy_(action).clone()
+        noise = torch.empty_like(q).uniform_(1, 1 + _TIE_BREAKING_NOISE, generator=self._generator)
+        directed = select_greedy_action(noise.mul_(state["novelty"][self._rows]), mask)
+        directed = self._kernel.action.where(state["hold_counts"] > 0, directed)
+        self._kernel.directed_action.copy_(directed.where(state["episode_uniforms"] < epsilon, -1))
+        return super().select_actions(observation, q, mask, self._exploiting_epsilon)
 
     def observe(self, step: Transition) -> None:
         super().observe(step)
+        if step.next_observation.is_floating_point():
+            self._fit_bins(step.next_observation)
         state, next_rows = self._state, self._find_rows(step.next_observation)
-        novelty, cells = state["novelty"], self._rows * self._state["novelty"].shape[1] + step.action
-        counts = state["visit_counts"].index_put_((cells,), torch.ones_like(step.reward), accumulate=True)
-        hold_counts = (state["hold_counts"] + 1) % _MAX_HOLD * ((next_rows == self._rows) & ~step.done)
-        target = compute_novelty_target(novelty[next_rows], step.next_mask, step.terminated, counts[cells])
+        novelty, cells = state["novelty"], step.action.add(self._rows, alpha=self._kernel.action_count)
+        counts = state["visit_counts"].put_(cells, torch.ones_like(step.reward), accumulate=True).take(cells)
+        target = compute_novelty_target(novelty[next_rows], step.next_mask, step.terminated, counts)
         novelty.view(-1).scatter_reduce_(0, cells.view(-1), target.view(-1), "amax", include_self=False)
-        state["hold_counts"].copy_(hold_counts)
+        is_held = (next_rows == self._rows) & ~step.done
+        if step.next_mask is not None:
+            is_held &= get_action_value(step.next_mask, step.action)
+        state["hold_counts"].add_(1).remainder_(_MAX_HOLD).mul_(is_held)
         uniforms = state["episode_uniforms"]
-        uniforms.copy_(resample_episode_uniform(uniforms, step.done, self._uniforms[1]))
+        uniforms.copy_(resample_episode_uniform(uniforms, step.done, self._kernel.duration_uniforms))
 
     def state_dict(self) -> StateDict:
-        return super().state_dict() | self._state
+        return super().state_dict() | self._state | {"actions": self._kernel.action}

@@ -31,8 +31,16 @@ def _choose_observation_dtype(observations: Observations) -> torch.dtype:
     return _COMPACT_DTYPES.get(observations.dtype, torch.float32)
 
 
+def _count_frames(observations: Observations) -> int:
+    """Return the frames in the stack that `--memory` makes of an image, and 1 for other observations."""
+    frame = observations.current
+    return len(observations.low) // len(frame.low) if frame and len(observations.shape) == 3 else 1
+
+
 def count_observation_bytes(observations: Observations) -> int:
-    return _choose_observation_dtype(observations).itemsize * (observations.finite or len(observations.low))
+    """Return the bytes that one transition adds to the stored observations."""
+    column_count = observations.finite or len(observations.low) // _count_frames(observations)
+    return _choose_observation_dtype(observations).itemsize * column_count
 
 
 class ReplayBuffer:
@@ -70,7 +78,10 @@ class ReplayBuffer:
         self._n_step = (n_step, float(n_step_end), float(n_step_decay), float(steady_n_step))
         self._row_bytes = math.prod(shape) * count_observation_bytes(observations)
         self.capacity = capacity = max(size // num_envs, n_step)  # in vector steps
-        spare_count = min(capacity, max(capacity // 16, _FINAL_OBSERVATION_BYTES // self._row_bytes)) + 2
+        self._frame_count = frame_count = _count_frames(observations)
+        self._channel_count = observations.shape[-1] // frame_count
+        spare_count = max(frame_count * capacity // 16, _FINAL_OBSERVATION_BYTES // self._row_bytes)
+        spare_count = min(frame_count * capacity, spare_count) + 2 * frame_count
         byte_count = (capacity + spare_count) * self._row_bytes
         byte_count += math.prod(shape) * capacity * (_TRANSITION_BYTES + masked * action_count)
         limit = limits.REPLAY_BYTES["cpu" if torch.device(device).type == "cpu" else "accelerator"]
@@ -81,8 +92,8 @@ class ReplayBuffer:
 
         dtype = _choose_observation_dtype(observations)
         # Pages that are never written take no memory.
-        row_count = capacity + spare_count
-        self._observations = torch.empty(*shape, row_count, *self._columns, dtype=dtype, device=device)
+        row_count, frame_shape = capacity + spare_count, [each // frame_count for each in self._columns]
+        self._observations = torch.empty(*shape, row_count, *frame_shape, dtype=dtype, device=device)
         self._fields = {
             "position": create_zeros(torch.int64, capacity),
             "action": create_zeros(torch.int16, capacity),
@@ -110,7 +121,8 @@ class ReplayBuffer:
             capacity=capacity,
             observation_capacity=row_count,
             env_count=num_envs,
-            column_count=math.prod(self._columns),
+            frame_count=frame_count,
+            column_count=math.prod(frame_shape),
             action_count=action_count,
             **flat_fields,
         )
@@ -143,7 +155,9 @@ class ReplayBuffer:
                 f"the observations have shape {list(step.observation.shape)}, but this ReplayBuffer's "
                 f"learners, num_envs and observation_space give {list(incoming.observation.shape)}"
             )
-        for buffer, values in zip(incoming[:6], step[:6], strict=True):
+        for buffer, values in zip(
+            incoming[:6], self._swap_frames(step, -1, self._frame_count)[:6], strict=True
+        ):
             buffer.copy_(values)
         if step.next_mask is not None:
             if incoming.next_mask is None:
@@ -191,7 +205,18 @@ class ReplayBuffer:
 
     def _read_batch(self) -> TransitionBatch:
         self._read()
-        return TransitionBatch._make(None if x is None else x.clone() for x in self._batch)
+        batch = self._swap_frames(self._batch, self._frame_count, -1)
+        return TransitionBatch._make(None if x is None else x.clone() for x in batch)
+
+    def _swap_frames(self, step: Any, *sizes: int) -> Any:
+        """Swap the axes of pixels and frames, which have `sizes`, since the ring stores whole frames."""
+        if self._frame_count == 1:
+            return step
+        observation, next_observation = (
+            each.unflatten(-1, (*sizes, self._channel_count)).transpose(-3, -2).flatten(-3)
+            for each in (step.observation, step.next_observation)
+        )
+        return step._replace(observation=observation, next_observation=next_observation)
 
     def mark_outdated(self, q: Tensor, max_regret: Tensor) -> None:
         """q: the values at the latest batch's observations, [L, B, A]; max_regret: [L, 1]."""
@@ -212,7 +237,7 @@ class ReplayBuffer:
         rows = self._list_rows(int(min(int(ring.filled_count[0]), max(1, max_bytes / step_bytes))))
         state = {name: field[:, :, rows] for name, field in self._fields.items()}
         distance = ring.newest_position.unsqueeze(-1) - state["position"]
-        count = min(int(distance.max()) + 1, ring.observation_capacity) if len(rows) else 0
+        count = min(int(distance.max()) + ring.frame_count, ring.observation_capacity) if len(rows) else 0
         positions = ring.newest_position.view(-1, 1) + torch.arange(1 - count, 1, device=rows.device)
         lanes = torch.arange(len(positions), device=rows.device)[:, None]
         observation = self._observations.flatten(0, 2)[ring.find_observation(lanes, positions.clamp(min=0))]

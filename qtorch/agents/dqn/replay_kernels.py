@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qtorch.kernels.primitives import (
     Batch,
+    Static,
     Value,
     accumulate_min,
     accumulate_sum,
@@ -31,9 +32,10 @@ from qtorch.types import Transition, TransitionBatch
 
 
 class Ring(NamedTuple):
-    """Each environment has a ring of T transitions, and a stream of observations, of which it keeps R.
+    """Each environment has a ring of T transitions, and a stream of frames, of which it keeps R.
 
-    A transition's next observation follows its own in the stream, where the next transition shares it.
+    An observation is K consecutive frames, and its position is that of the last. K is 1, except for a frame
+    stack. A transition's next observation has the next position, where the next transition shares it.
     """
 
     observation: Tensor  # [L, N·R·D]
@@ -53,7 +55,8 @@ class Ring(NamedTuple):
     capacity: int  # T
     observation_capacity: int  # R
     env_count: int
-    column_count: int  # D
+    frame_count: Static  # K
+    column_count: int  # D, of one frame
     action_count: int
     player: Tensor | None = None  # this and the next are [L, N·T], in a game; only their changes matter
     next_player: Tensor | None = None
@@ -67,6 +70,14 @@ class Ring(NamedTuple):
     def find_observation(self, lane: Value, position: Value) -> Value:
         return lane * self.observation_capacity + position % self.observation_capacity
 
+    def find_frame(self, lane: Value, position: Value, frame: int) -> Value:
+        return self.find_observation(lane, position + frame + 1 - self.frame_count)
+
+    def copy_observation(self, destination: Tensor, sample: Value, lane: Value, position: Value) -> None:
+        for frame in range(self.frame_count):
+            row, source = sample * self.frame_count + frame, self.find_frame(lane, position, frame)
+            copy_row(destination, row, self.observation, source, self.column_count)
+
     def find_row(self, lane: Value, index: Value) -> Value:
         """index: below 2T."""
         return lane * self.capacity + where(index < self.capacity, index, index - self.capacity)
@@ -74,28 +85,30 @@ class Ring(NamedTuple):
 
 class Writer(NamedTuple):
     ring: Ring
-    step: Transition  # the observations are [L, N·D], and the mask [L·N, A]
+    step: Transition  # the observations are [L, N·K·D], and the mask [L·N, A]
     explored: Tensor  # [L, N]
 
     def write(self, batch: Batch) -> None:
         ring, step = self.ring, self.step
+        frame_count, width = ring.frame_count, ring.column_count
         for learner in iterate_learners(batch):
             step_count = load(ring.step_count, learner)
             for lane in iterate_row(learner, ring.env_count):
                 row = lane * ring.capacity + step_count % ring.capacity
-                newest, change_count = ring.find_observation(lane, load(ring.newest_position, lane)), lane & 0
-                for column in iterate_columns(lane, ring.column_count, ring.column_count):
-                    stored = gather(ring.observation, newest * ring.column_count + column)
-                    differs = gather(step.observation, lane * ring.column_count + column) != stored
-                    change_count = accumulate_sum(change_count, to_index(differs))
+                newest, change_count = load(ring.newest_position, lane), lane & 0
+                for frame in range(frame_count):
+                    start = ring.find_frame(lane, newest, frame) * width
+                    for column in iterate_columns(lane, width, width):
+                        value = gather(step.observation, (lane * frame_count + frame) * width + column)
+                        differs = value != gather(ring.observation, start + column)
+                        change_count = accumulate_sum(change_count, to_index(differs))
                 is_first = load(ring.episode_ended, lane) | (change_count > 0)
-                position = load(ring.newest_position, lane) + to_index(is_first)
-                first, second = (
-                    ring.find_observation(lane, position),
-                    ring.find_observation(lane, position + 1),
-                )
-                copy_row(ring.observation, first, step.observation, lane, ring.column_count)
-                copy_row(ring.observation, second, step.next_observation, lane, ring.column_count)
+                position = newest + frame_count * to_index(is_first)
+                for frame in range(frame_count):
+                    target = ring.find_frame(lane, position, frame)
+                    copy_row(ring.observation, target, step.observation, lane * frame_count + frame, width)
+                target = ring.find_observation(lane, position + 1)
+                copy_row(ring.observation, target, step.next_observation, (lane + 1) * frame_count - 1, width)
                 if ring.next_mask is not None and step.next_mask is not None:
                     copy_row(ring.next_mask, row, step.next_mask, lane, ring.action_count)
                 scatter(ring.position, row, position)
@@ -125,7 +138,7 @@ class Reader(NamedTuple):
     n_step_end: float
     n_step_decay: float  # the fraction of its fall in each vector step
     steady_n_step: float
-    result: TransitionBatch  # the observations are [L, B·D], and the mask [L·B, A]
+    result: TransitionBatch  # the observations are [L, B·K·D], and the mask [L·B, A]
     rows: Tensor  # [L, B]: where each return of `result` starts
     q: Tensor  # [L·B, A]: the values at `result.observation`, for `mark_outdated`
     max_regret: Tensor  # [L, 1]
@@ -152,11 +165,10 @@ class Reader(NamedTuple):
             for sample in iterate_row(learner, self.batch_size):
                 offset = load(self.offsets, sample) % transition_count
                 lane, age = learner * ring.env_count + offset % ring.env_count, offset // ring.env_count
-                # Very short episodes overflow the observations' ring, but never within half of its length.
-                distance = gather(ring.newest_position, lane) - gather(
-                    ring.position, ring.find_row(lane, newest - age)
-                )
-                age = where(distance < ring.observation_capacity, age, age >> 1)
+                # Very short episodes overflow the frames' ring, but a transition adds at most K + 1 frames.
+                oldest = gather(ring.position, ring.find_row(lane, newest - age)) - ring.frame_count
+                is_kept = gather(ring.newest_position, lane) - oldest <= ring.observation_capacity
+                age = where(is_kept, age, age // (ring.frame_count + 1))
                 first = ring.find_row(lane, newest - age)
                 start, length = first - lane * ring.capacity, minimum(age + 1, max_length)
                 for column in iterate_columns(sample, self.n_step - 1, length - 1):
@@ -175,10 +187,8 @@ class Reader(NamedTuple):
                 store(result.action, sample, gather(ring.action, first))
                 store(result.reward, sample, reward)
                 store(result.discount, sample, discount * ring.get_sign(first, ring.next_player, last))
-                source = ring.find_observation(lane, gather(ring.position, first))
-                next_source = ring.find_observation(lane, gather(ring.position, last) + 1)
-                copy_row(result.observation, sample, ring.observation, source, ring.column_count)
-                copy_row(result.next_observation, sample, ring.observation, next_source, ring.column_count)
+                ring.copy_observation(result.observation, sample, lane, gather(ring.position, first))
+                ring.copy_observation(result.next_observation, sample, lane, gather(ring.position, last) + 1)
                 if result.next_mask is not None and ring.next_mask is not None:
                     copy_row(result.next_mask, sample, ring.next_mask, last, ring.action_count)
 
