@@ -167,14 +167,13 @@ def run_case(case: Case, seed_count: int, seed: int, settings: dict[str, str]) -
     run = qtorch.train(
         agent="mlp",
         env=case.env,
-        steps=case.steps,
         max_episode_steps=case.time_limit,
         seeds=seed_count,
         seed=seed,
         evals=1,
         final_episodes=case.episode_count,
         save=False,
-        **dict(case.settings) | settings,
+        **{"steps": case.steps} | dict(case.settings) | settings,
     )
     seconds, scores = time.process_time() - start_time, sorted(case.compute_scores(run))
     if failures := run.result["failures"]:
