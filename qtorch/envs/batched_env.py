@@ -50,6 +50,12 @@ class BatchedEnv(HostEnv):
         with self._random_stream.use():
             self._call_instances(lambda instance, learner: instance.step(self._time_limit))
 
+    def copy_to_repeating_lanes(self, state: Tensor) -> None:
+        """Give each lane that will repeat another's transition that lane's row of `state`, [L, N, ...]."""
+        for rows, instance in zip(state, self._instances, strict=True):
+            if instance.repeats:
+                rows[instance.repeats[0]] = rows[instance.repeats[1]]
+
     def _call_instances(self, function: Any) -> None:
         buffers = self.buffers
         for learner, instance in enumerate(self._instances):
@@ -82,7 +88,7 @@ class _Instance:
         self._masks = None if buffers.masks is None else self._convert(buffers.masks.view(shape)[:, learner])
         self._elapsed = self._arrays.zeros_like(self._buffers.action)
         self._action_values = self._convert(constructor.actions.values)
-        self._repeats: Any = None  # the lanes that are resetting, and those that they repeat
+        self.repeats: Any = None  # the lanes that are resetting, and those that they repeat
         self._env_device: torch.device | None = None  # None for NumPy
         bounds = np.where(space.discrete, [space.low, space.high], [[-3e38], [3e38]])
         self._low, self._high = self._convert(bounds.astype(np.int64 if space.finite else np.float32))
@@ -94,10 +100,10 @@ class _Instance:
         leaf = reduce(operator.getitem, self._space.paths[0], observation)
         self._env_device = leaf.device if isinstance(leaf, Tensor) else None
         self._store(self._buffers.observation, 0, observation, info, lanes)
-        self._elapsed[lanes], self._repeats = 0, None
+        self._elapsed[lanes], self.repeats = 0, None
 
     def step(self, time_limit: int | None) -> None:
-        buffers, masks, repeats, self._repeats = self._buffers, self._masks, self._repeats, None
+        buffers, masks, repeats, self.repeats = self._buffers, self._masks, self.repeats, None
         if repeats:
             buffers.action[repeats[0]] = buffers.action[repeats[1]]
         action = self._export(self._action_values[buffers.action])
@@ -154,7 +160,7 @@ class _Instance:
         elif self._mode is AutoresetMode.NEXT_STEP:
             (lanes,), (running,) = self._arrays.where(ended), self._arrays.where(~ended)
             sources = running[self._arrays.searchsorted(running, lanes) % len(running)]
-            buffers.observation[lanes], self._repeats = buffers.observation[sources], (lanes, sources)
+            buffers.observation[lanes], self.repeats = buffers.observation[sources], (lanes, sources)
             if self._masks is not None:
                 self._masks[0, lanes] = self._masks[0, sources]
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from qtorch.config import limits
+from qtorch.envs.batched_env import BatchedEnv
 from qtorch.envs.tensor_env import bind_step
-from qtorch.errors import UsageError, require_at_most
+from qtorch.errors import require_at_most
 from qtorch.spaces.observations import Observations, detect_images
 from qtorch.types import EnvRequest, EnvSpec, StateDict
 
@@ -110,6 +111,8 @@ class MemoryEnv:
         buffers.observation.copy_(summary)
         if not summary.is_cpu or buffers.done.any():  # on a GPU, the test would wait for the device
             self._start_episodes(buffers.done)
+            if isinstance(self._env, BatchedEnv):
+                self._env.copy_to_repeating_lanes(buffers.observation)
 
     def get_known_masks(self) -> None:
         """They are by state, and a summary has none."""
@@ -124,8 +127,6 @@ class MemoryEnv:
 
 def add_memory(env_spec: EnvSpec) -> EnvSpec:
     """The solver and the pictures need states, so they do not apply to the result."""
-    if env_spec.is_batched:
-        raise UsageError("--memory needs whole episodes in each lane; pass the unbatched class as --env")
     observations = Memory(env_spec.observations, env_spec.actions.size).observations
     goals = None if env_spec.observations.finite else env_spec.goals
     changes: dict[str, Any] = {"observations": observations, "mdp": None, "goals": goals, "grid": None}

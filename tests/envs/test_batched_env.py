@@ -169,3 +169,16 @@ def test_examples_load_as_batched_environments(monkeypatch):
         assert not env.errors and any(step.done.any() for step in steps)
     with pytest.raises(qtorch.UsageError, match="is batched"):
         load_env({"env": "batched:Queue", "wrappers": ["gymnasium.wrappers:FlattenObservation"]})
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_memory_summarizes_a_whole_episode_in_every_lane(mode):
+    """The summary's sum of the actions must lead from its first position, 10, to the current one."""
+    env = qtorch.make_vector_env(partial(create_numpy_walks, mode=mode), 6, learners=2, memory=True)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(30):
+        step = env.step((torch.rand(env.mask.shape, generator=generator) * env.mask).argmax(-1))
+        for summary in (step.observation, step.next_observation):
+            rows = summary.unflatten(-1, (8, 5 + 3))
+            assert torch.equal(rows[..., 0, :5].argmax(-1).float(), rows[..., 6, 5:] @ torch.arange(3.0))
+            assert rows[..., 7, 0].all()
