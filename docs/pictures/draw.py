@@ -20,7 +20,7 @@ def draw_cartpole(name, results, value_scale):
     values = {label: Line(np.arange(len(values)), values) for label, (values, _) in results.items()}
     plot_lines(left, returns, "iteration", "return of each episode")
     plot_lines(right, values, "iteration", "the start's value", levels={"upper bound": 100})
-    left.set_ylim(0, 300)
+    left.set_ylim(0, 510)
     right.set(yscale=value_scale, ylim=(1, None))
     save_figure(figure, DIRECTORY / name)
 
@@ -43,9 +43,9 @@ def draw_tutorial():
 def draw_runs(scratch):
     run_experiment("grid", scratch / "grid")
     shutil.copy(scratch / "grid/grid.png", DIRECTORY)
-    qtorch.show(qtorch.train(out=scratch / "lake"), out=scratch)
-    shutil.copy(scratch / "curve.png", DIRECTORY)
-    shutil.copy(scratch / "values.gif", DIRECTORY)
+    qtorch.show(qtorch.train(out=scratch / "lake"))
+    for name in ("curve.png", "values.gif"):
+        shutil.copy(scratch / "lake/pictures" / name, DIRECTORY)
     run = qtorch.train(agent="mlp", env="MountainCar-v0", out=scratch / "car")
     qtorch.show(run)
     shutil.copy(run.path / "pictures/curve.png", DIRECTORY / "mountain-car.png")
