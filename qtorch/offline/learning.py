@@ -155,7 +155,7 @@ class LogLearner:
             coverage = solve_log(log, row_sets[-1], self._settings).coverage  # of the logged rows alone
             log, row_sets = add_source_values(log, row_sets, source_q.numpy(), self._settings.gamma)
         *tables, coverages = zip(*(solve_log(log, rows, self._settings) for rows in row_sets), strict=True)
-        counts, masks, rewards, q = (torch.from_numpy(np.stack(each)) for each in tables)
+        counts, masks, rewards, logged_rewards, q = (torch.from_numpy(np.stack(each)) for each in tables)
         self.result |= coverage or coverages[-1]
         q, is_known, weights = q[:, :-1].float(), counts.any(2), None
         if self._settings.agent != "model":
@@ -167,6 +167,8 @@ class LogLearner:
                 ends = step.terminated | ~is_known[fits, step.next_observation]
                 state, successor = step.observation.long(), step.next_observation.long() * ~ends
                 reward = rewards[fits, state, step.action].float()
+                if self._settings.agent == "mlp":  # its normalization needs the rows' own spread of rewards
+                    reward += step.reward - logged_rewards[fits, state, step.action].float()
                 return Transition(state, step.action, reward, successor, ends, ends, masks[fits, successor])
 
             if self._settings.agent == "table":

@@ -27,6 +27,7 @@ class PessimisticModel(NamedTuple):
     counts: np.ndarray  # of transitions
     masks: np.ndarray  # the actions that a policy may select
     rewards: np.ndarray  # penalized; a successor with no transitions terminates, and its value is included
+    logged_rewards: np.ndarray  # the plain means
     q: np.ndarray
     coverage: dict[str, Any]  # entries of result.json
 
@@ -98,7 +99,8 @@ def solve_log(log: Dataset, rows: np.ndarray, settings: Settings) -> Pessimistic
     masks[is_unknown, fallback_actions[is_unknown]] = True
 
     # A state with no transitions is worth a lower bound on the others: the lowest best reward, forever.
-    lowest_reward = np.where(masks, sum_by_pair(pairs, rewards) / sizes, -np.inf).max(1).min()
+    logged_rewards = sum_by_pair(pairs, rewards) / sizes
+    lowest_reward = np.where(masks, logged_rewards, -np.inf).max(1).min()
     unknown_value = lowest_reward * (1 / (1 - gamma) if gamma < 1 else compute_effective_horizon(1))
     has_unknown_successor = is_unknown[next_states] & ~terminated
     rewards[has_unknown_successor] += gamma * unknown_value
@@ -132,4 +134,4 @@ def solve_log(log: Dataset, rows: np.ndarray, settings: Settings) -> Pessimistic
         "rare_pairs": int((is_logged & is_rare).sum()),
         "unknown_successors": int(has_unknown_successor.sum()),
     }
-    return PessimisticModel(counts, masks, mean_rewards - penalties, q, coverage)
+    return PessimisticModel(counts, masks, mean_rewards - penalties, logged_rewards, q, coverage)
