@@ -26,9 +26,9 @@ def create_sparse_map(rows: Any, columns: Any, weights: Any, height: int, width:
     """Return the product with a sparse matrix. The weights of repeated entries add up."""
     keys, indices = factorize(np.asarray(rows) * width + np.asarray(columns))
     starts, values = np.searchsorted(keys, np.arange(height + 1) * width), np.bincount(indices, weights)
-    arrays: Any = map(torch.from_numpy, (starts, keys % width, values.astype(float, copy=False)))
+    offsets, positions, entries = map(torch.from_numpy, (starts, keys % width, values))
     with warnings.catch_warnings(action="ignore"):  # torch announces that sparse tensors are in beta
-        return torch.sparse_csr_tensor(*arrays, size=(height, width)).mv
+        return torch.sparse_csr_tensor(offsets, positions, entries.double(), (height, width)).mv
 
 
 class _LinearRegression:
