@@ -30,6 +30,7 @@ _ROUND_COLUMNS = 2048  # of observations, summed over the updates of a round
 _EXPLORATION_UPDATES = 2500  # while ε falls
 _FINE_TUNING_ALPHA_FRACTION = 0.1  # larger steps fit the noise of a short run's few samples
 _RANDOM_MOVES_PER_GAME = 4.5
+_MAX_STATES_PER_STEP = 10  # a game reaches only a small part of its observation space
 _ARCHITECTURE_SETTINGS = {"hidden", "channels", "kernel_sizes", "quantiles", "architecture"}
 _EXPLORATION_SETTINGS = {*EPSILON_SETTINGS, "exploration", "hold", "explore_rewards"}
 _COUNT_DEFAULTS = {"exploration": "count", "epsilon_end": 0.2, "epsilon_fraction": 0.6, "explore_rewards": 0}
@@ -170,6 +171,9 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         defaults |= _COUNT_DEFAULTS
     if env_spec.is_game:
         defaults |= _get_game_defaults(defaults, env_spec.game_length)
+        is_coverable = 0 < observations.size <= _MAX_STATES_PER_STEP * steps
+        if is_coverable and not overrides.keys() & {*_EXPLORATION_SETTINGS}:
+            defaults |= _COUNT_DEFAULTS | {"epsilon_end": 0.9}  # try every move, as `model` does
         defaults |= {} if "episodes" in overrides else {"replay_size": min(steps, max_replay_size)}
     if "init" in overrides:
         alpha = _FINE_TUNING_ALPHA_FRACTION * defaults["alpha"]
