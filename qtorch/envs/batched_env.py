@@ -91,8 +91,10 @@ class _Instance:
         self.repeats: Any = None  # the lanes that are resetting, and those that they repeat
         self._env_device: torch.device | None = None  # None for NumPy
         bounds = np.where(space.discrete, [space.low, space.high], [[-3e38], [3e38]])
-        self._low, self._high = self._convert(bounds.astype(np.int64 if space.finite else np.float32))
-        self._strides = self._convert(space.list_digits()[0] if space.finite else 0)
+        bounds = bounds.astype(np.int64 if space.finite else np.float32)
+        # NumPy broadcasts slowly along a short last axis, so each lane has its own copy.
+        self._low, self._high = self._convert(bounds[:, None].repeat(len(self._elapsed), 1))
+        self._strides = [*map(int, space.list_digits()[0])] if space.finite else ()
 
     def reset(self, seed: int | None = None, lanes: Any = _ALL) -> None:
         arguments = {} if lanes is _ALL else {"options": {"reset_mask": self._export(lanes | False)}}
@@ -123,8 +125,10 @@ class _Instance:
         if self._mode is AutoresetMode.SAME_STEP and buffers.done.any():
             self._store_final_observations(info)
         self._start_episodes(time_limit)
-        if masks is not None and not (masks[0].any(1) & (masks[1].any(1) | buffers.terminated)).all():
-            raise UsageError("the action mask allows no action, but the episode has not terminated")
+        if masks is not None:  # in NumPy, the Boolean product takes a tenth of the time of `any`
+            has_action = masks @ (masks[0, 0] | True) if self._arrays is np else masks.any(-1)
+            if not (has_action[0] & (has_action[1] | buffers.terminated)).all():
+                raise UsageError("the action mask allows no action, but the episode has not terminated")
 
     def _repeat_transitions(self, lanes: Any, sources: Any) -> None:
         buffers = self._buffers
@@ -193,15 +197,18 @@ class _Instance:
                 self._read(reduce(operator.getitem, x, observation), "the observation", -1)
                 for x in space.paths
             ]
-            values = (leaves[0] if len(leaves) == 1 else self._arrays.hstack(leaves))[lanes]
-            low, high = self._low, self._high
-            if values.shape[1] != len(low) or not ((low <= values) & (values <= high)).all():
+            values = leaves[0] if len(leaves) == 1 else self._arrays.hstack(leaves)
+            if (
+                values.shape != self._low.shape
+                or not ((self._low <= values) & (values <= self._high))[lanes].all()
+            ):
                 raise UsageError(f"an observation is outside its space, {self._env.single_observation_space}")
             values = self._arrays.asarray(values, dtype=buffer.dtype)
-            if space.finite:  # summing a single column would take as long as a small environment's step
-                digits = values - low
-                values = digits[:, 0] if len(space.low) == 1 else (digits * self._strides).sum(1)
-            buffer[lanes] = values
-        if self._masks is not None:
-            mask = info.get("action_mask", self._masks[0] | True)
-            self._masks[mask_row, lanes] = self._read(mask, "action_mask", self._masks.shape[2])[lanes] != 0
+            if space.finite:
+                values = reduce(operator.add, map(operator.mul, (values - self._low).T, self._strides))
+            buffer[lanes] = values[lanes]
+        if self._masks is not None and "action_mask" in info:
+            mask = self._read(info["action_mask"], "action_mask", self._masks.shape[2])
+            self._masks[mask_row, lanes] = self._arrays.asarray(mask[lanes], dtype=self._masks.dtype)
+        elif self._masks is not None:
+            self._masks[mask_row, lanes] = True

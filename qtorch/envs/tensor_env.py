@@ -68,6 +68,8 @@ class TensorEnvKernel(NamedTuple):
 
 
 class TensorEnv(VectorEnv):
+    kernel: TensorEnvKernel
+
     def __init__(
         self,
         dynamics: Dynamics,
@@ -85,9 +87,7 @@ class TensorEnv(VectorEnv):
         is_vector = isinstance(example, tuple)
         state = self.buffers.reward.new_zeros(*self._shape, len(example)) if is_vector else counters.clone()
         time_limit = request.time_limit or 2**62
-        self.kernel: TensorEnvKernel = TensorEnvKernel(
-            dynamics, state, counters.clone(), counters, time_limit
-        )
+        self.kernel = TensorEnvKernel(dynamics, state, counters.clone(), counters, time_limit)
         self.reset(request.seed)
 
     def reset(self, seed: int, wrapper_state: StateDict | None = None) -> None:
@@ -103,8 +103,7 @@ class TensorEnv(VectorEnv):
         return None if self._mdp is None else self._mdp.observed_masks
 
     def state_dict(self) -> StateDict:
-        kernel = self.kernel
-        return {"state": kernel.state, "elapsed": kernel.elapsed, "counters": kernel.counters}
+        return {"state": self.kernel.state, "elapsed": self.kernel.elapsed, "counters": self.kernel.counters}
 
     def load_state_dict(self, state: StateDict) -> None:
         copy_state(self.state_dict(), state)

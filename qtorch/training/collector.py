@@ -218,12 +218,9 @@ class Collector:
         else:  # another device type, with another kind of generator
             generator.manual_seed(seed)
         copy_state(self.agent.weights(), select_prefix(state, "weights"))
-        self.agent.load_state_dict(
-            {name: x.to(self.setup.device) for name, x in select_prefix(state, "agent").items()}
-        )
-        self._env.load_state_dict(
-            select_prefix(state, "env") | prefix_keys(wrappers=select_prefix(state, "wrappers"))
-        )
+        agent_state, wrapper_state = select_prefix(state, "agent"), select_prefix(state, "wrappers")
+        self.agent.load_state_dict({name: x.to(self.setup.device) for name, x in agent_state.items()})
+        self._env.load_state_dict(select_prefix(state, "env") | prefix_keys(wrappers=wrapper_state))
         self.schedule.load_state_dict(select_prefix(state, "schedule"))
         self.statistics.load_state_dict(select_prefix(state, "statistics"))
         if self.visits is not None:

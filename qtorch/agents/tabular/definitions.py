@@ -1,8 +1,6 @@
 """The defaults and validation of `table` and `model`."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,69 +31,62 @@ def _choose_exploration(overrides: Overrides) -> str:
     return "epsilon-greedy" if on_policy or overrides.keys() & EPSILON_SETTINGS else "count"
 
 
-def _scale_budget(env_spec: EnvSpec, steps_per_pair: int, min_steps: int, max_steps: int) -> int:
-    pair_count = (env_spec.observations.size or 1000) * env_spec.actions.size
-    return min(max(min_steps, steps_per_pair * pair_count), max_steps)
+def _scale_budget(env_spec: EnvSpec, gymnasium_rule: tuple, tensor_rule: tuple) -> int:
+    steps_per_pair, min_steps, max_steps = gymnasium_rule if env_spec.uses_gymnasium else tensor_rule
+    state_count = (env_spec.observations.source or env_spec.observations).size or 1000
+    return min(max(min_steps, steps_per_pair * state_count * env_spec.actions.size), max_steps)
 
 
-def _fit_env_count(steps: int, vector_step_count: int, overrides: Overrides, env_spec: EnvSpec) -> int:
-    """A small N learns more from each step, and only torch ops are faster with a large one."""
+def _get_shared_defaults(
+    overrides: Overrides, env_spec: EnvSpec, steps: int, step_count: int
+) -> dict[str, Any]:
+    """The default N leaves each environment `step_count` steps: a small N learns more from each."""
     max_env_count = _MAX_DEFAULT_CPU_ENVS if overrides.get("device", "cpu") == "cpu" else 16_384
-    if overrides.get("backend") == "eager":  # a vector step costs the same for any small N
-        vector_step_count, max_env_count = vector_step_count // 4, max(max_env_count, _MAX_DEFAULT_EAGER_ENVS)
-    max_env_count = env_spec.max_default_env_count or max_env_count
+    if is_eager := overrides.get("backend") == "eager":  # a vector step costs the same for any small N
+        step_count, max_env_count = step_count // 4, max(max_env_count, _MAX_DEFAULT_EAGER_ENVS)
     # Values propagate one state per vector step, so a longer path needs more sequential steps.
-    return fit_env_count(steps, max(vector_step_count, 100 * env_spec.distance), max_env_count)
+    step_count = max(step_count, 100 * env_spec.distance)
+    env_count = fit_env_count(steps, step_count, env_spec.max_default_env_count or max_env_count)
+    defaults = {
+        "steps": steps,
+        "num_envs": overrides.get("num_envs", env_count),
+        "exploration": _choose_exploration(overrides),
+    }
+    if env_spec.uses_gymnasium and not overrides.keys() & {"bins", "bounds"}:
+        space = env_spec.observations.source or env_spec.observations
+        defaults["max_states"] = choose_max_states(space, env_spec.actions.size)
+    if is_eager:  # an evaluation may take `horizon` vector steps
+        horizon = overrides.get("max_episode_steps") or EPISODE_CAP
+        defaults["evals"] = min(max(1, steps // defaults["num_envs"] // (2 * horizon)), Settings.evals)
+    return defaults
 
 
 def _get_table_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
-    budget_rule = (100, 300_000, 1_000_000) if env_spec.uses_gymnasium else (2000, 1_000_000, 50_000_000)
-    default_steps = _scale_budget(env_spec, *budget_rule)
+    default_steps = _scale_budget(env_spec, (100, 300_000, 1_000_000), (2000, 1_000_000, 50_000_000))
     steps = estimate_steps(overrides, default_steps)
-    exploration = _choose_exploration(overrides)
-    defaults = {
-        "steps": steps,
-        "num_envs": _fit_env_count(steps, 10_000, overrides, env_spec),
-        "exploration": exploration,
-    }
+    defaults = _get_shared_defaults(overrides, env_spec, steps, 10_000) | {"epsilon_fraction": 0.8}
     if "init" in overrides:  # a change must reach every state that leads to it, within a short budget too
         defaults["planning_steps"] = min(default_steps // steps, _MAX_FINE_TUNING_PLANNING_STEPS)
-    if exploration == "count":
-        defaults |= {"alpha": 0.1, "alpha_end": float(f"{min(0.0003, 300 / steps):.2g}")}
-        defaults |= {} if "alpha" in overrides else {"alpha_visits": 200.0, "centering": not env_spec.is_game}
-        return defaults | {"epsilon_end": 0.2, "epsilon_fraction": 0.8}
+    if defaults["exploration"] == "count":
+        defaults |= {"alpha": 0.1, "alpha_end": float(f"{min(0.0003, 300 / steps):.2g}"), "epsilon_end": 0.2}
+        adaptive = {"alpha_visits": 200.0, "centering": not env_spec.is_game}
+        return defaults if "alpha" in overrides else defaults | adaptive
     # A shorter run needs a larger final step size.
     alpha_end = float(f"{min(max(1000 / steps, 0.0002), 0.05):.2g}")
-    return defaults | {"alpha": 0.5, "alpha_end": alpha_end, "epsilon_end": 0.1, "epsilon_fraction": 0.8}
+    return defaults | {"alpha": 0.5, "alpha_end": alpha_end, "epsilon_end": 0.1}
 
 
 def _get_model_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
-    budget_rule = (100, 50_000, 200_000) if env_spec.uses_gymnasium else (500, 200_000, 10_000_000)
-    steps = estimate_steps(overrides, _scale_budget(env_spec, *budget_rule))
-    env_count = _fit_env_count(steps, 25_000, overrides, env_spec)
-    vector_step_count = steps // overrides.get("num_envs", env_count)
-    return {
-        "steps": steps,
-        "num_envs": env_count,
-        "exploration": _choose_exploration(overrides),
+    default_steps = _scale_budget(env_spec, (100, 50_000, 200_000), (500, 200_000, 10_000_000))
+    defaults = _get_shared_defaults(overrides, env_spec, estimate_steps(overrides, default_steps), 25_000)
+    vector_step_count = defaults["steps"] // defaults["num_envs"]
+    return defaults | {
         # An opponent can choose any move, so in a game no pair is safe to leave untried.
-        "epsilon_end": 1.0 if env_spec.is_game and _choose_exploration(overrides) == "count" else 0.2,
+        "epsilon_end": 1.0 if env_spec.is_game and defaults["exploration"] == "count" else 0.2,
         "epsilon_fraction": 0.6,
         "plan_every": max(1, min(vector_step_count // 20, max(20, vector_step_count // 500))),
         "sweeps": 20,
     }
-
-
-def _add_shared_defaults(get_defaults: Callable, overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
-    space = env_spec.observations.source or env_spec.observations
-    defaults = get_defaults(overrides, replace(env_spec, observations=space))
-    if env_spec.uses_gymnasium and not overrides.keys() & {"bins", "bounds"}:
-        defaults["max_states"] = choose_max_states(space, env_spec.actions.size)
-    if overrides.get("backend") == "eager":  # an evaluation may take `horizon` vector steps
-        vector_step_count = defaults["steps"] // overrides.get("num_envs", defaults["num_envs"])
-        horizon = overrides.get("max_episode_steps") or EPISODE_CAP
-        defaults["evals"] = min(max(1, vector_step_count // (2 * horizon)), Settings.evals)
-    return defaults
 
 
 def _measure_bounds(settings: Settings, env_spec: EnvSpec) -> dict[str, Any]:
@@ -145,18 +136,16 @@ TABLE = AgentDefinition(
     ("step size", "table and model", "table"),
     TableAgent,
     build_tabular_q_function,
-    partial(_add_shared_defaults, _get_table_defaults),
+    _get_table_defaults,
     _get_stack_size,
     _validate,
     _measure_bounds,
 )
-MODEL = AgentDefinition(
-    "model",
-    ("table and model", "model"),
-    ModelAgent,
-    build_tabular_q_function,
-    partial(_add_shared_defaults, _get_model_defaults),
-    _get_stack_size,
-    _validate_model,
-    _measure_bounds,
+MODEL = replace(
+    TABLE,
+    name="model",
+    setting_groups=("table and model", "model"),
+    build=ModelAgent,
+    get_defaults=_get_model_defaults,
+    validate=_validate_model,
 )

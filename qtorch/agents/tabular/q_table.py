@@ -151,7 +151,7 @@ def create_indexer(setup: Setup, estimate_count: int = 1) -> StateIndexer | Disc
 
 def create_table(setup: Setup, state_count: int, initial_value: float, estimate_count: int = 1) -> QTable:
     shape = (setup.learners * estimate_count * state_count, setup.actions)
-    values = torch.full(shape, initial_value, device=setup.device)
+    values = torch.from_numpy(np.full(shape, initial_value, np.float32)).to(setup.device)  # in huge pages
     return QTable(values, state_count, setup.actions, state_count if estimate_count == 2 else None)
 
 
