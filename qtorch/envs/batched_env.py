@@ -198,14 +198,12 @@ class _Instance:
                 for x in space.paths
             ]
             values = leaves[0] if len(leaves) == 1 else self._arrays.hstack(leaves)
-            if (
-                values.shape != self._low.shape
-                or not ((self._low <= values) & (values <= self._high))[lanes].all()
-            ):
+            low, high = self._low, self._high
+            if values.shape != low.shape or not ((low <= values) & (values <= high))[lanes].all():
                 raise UsageError(f"an observation is outside its space, {self._env.single_observation_space}")
             values = self._arrays.asarray(values, dtype=buffer.dtype)
             if space.finite:
-                values = reduce(operator.add, map(operator.mul, (values - self._low).T, self._strides))
+                values = reduce(operator.add, map(operator.mul, (values - low).T, self._strides))
             buffer[lanes] = values[lanes]
         if self._masks is not None and "action_mask" in info:
             mask = self._read(info["action_mask"], "action_mask", self._masks.shape[2])

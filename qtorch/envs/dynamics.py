@@ -76,11 +76,8 @@ def _create_finite_dynamics(mdp: FiniteMDP, device: torch.device) -> FiniteDynam
     arrays = (mdp.next_state, mdp.reward, mdp.terminated, mdp.reward_noise)
     stochastic = torch.stack([(x != x[..., :1]).any(-1) for x in arrays if x is not None]).any(0)
     cdf, search_depth = _compute_cdf(mdp.probability, stochastic)
-    successors, reward_bits = (
-        (2 * mdp.next_state + mdp.terminated).int(),
-        mdp.reward.float().view(torch.int32),
-    )
-    records = torch.cat([cdf, successors, reward_bits], -1).flatten(0, 1).to(device)
+    columns = [cdf, (2 * mdp.next_state + mdp.terminated).int(), mdp.reward.float().view(torch.int32)]
+    records = torch.cat(columns, -1).flatten(0, 1).to(device)
     starts = mdp.start.nonzero()[:, 0]
     start_cdf, start_search_depth = _compute_cdf(mdp.start[starts], torch.tensor(True))
     return FiniteDynamics(

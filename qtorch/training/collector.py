@@ -14,11 +14,7 @@ from qtorch.kernels.discretizer import Discretizer, StateIndexer
 from qtorch.kernels.primitives import Batch
 from qtorch.kernels.random import derive_seed
 from qtorch.training.callbacks import Observer
-from qtorch.training.episode_statistics import (
-    EpisodeStatistics,
-    VisitCounter,
-    create_statistics,
-)
+from qtorch.training.episode_statistics import EpisodeStatistics, VisitCounter, create_statistics
 from qtorch.training.plan import Plan
 from qtorch.training.schedules import Schedule, create_schedule, expand_setting
 from qtorch.types import (
@@ -45,42 +41,30 @@ class _Kernels(NamedTuple):
     statistics: EpisodeStatistics
     visits: VisitCounter | None
     schedule: Schedule
-    completion_count: int = 1  # 0 or 1, as is the next: the parts that `run_between_host_steps` runs
-    action_count: int = 0
+    # The stages that `run` includes. A bool is compiled as a constant; 0 and 1 share one compilation.
+    acts: int = True
+    steps_lanes: int = True
+    updates_learners: int = True
+    acts_again: int = False
 
-    def act(self, batch: Batch) -> None:
-        if self.agent is not None:
-            self.agent.act(batch, self.buffers, self.schedule.rates)
-
-    def step_lanes(self, batch: Batch) -> None:
-        if self.env is not None:
-            self.env.step(batch, self.buffers)
-        if self.agent is not None:
-            self.agent.compute_updates(batch, self.buffers, self.schedule.rates)
-        self.statistics.record(batch, self.buffers)
-
-    def update_learners(self, batch: Batch) -> None:
-        if self.agent is not None:
-            self.agent.apply_updates(batch, self.buffers, self.schedule.rates)
-        if self.visits is not None:
-            self.visits.record(batch, self.buffers)
-        self.schedule.advance(batch, self.buffers.episode_end)
-
-    def act_and_step_lanes(self, batch: Batch) -> None:
-        self.act(batch)
-        self.step_lanes(batch)
-
-    def take_step(self, batch: Batch) -> None:
-        self.act_and_step_lanes(batch)
-        self.update_learners(batch)
-
-    def run_between_host_steps(self, batch: Batch) -> None:
-        """One call, and one compilation, completes a step and selects the next one's actions."""
-        for _ in range(self.completion_count):
-            self.step_lanes(batch)
-            self.update_learners(batch)
-        for _ in range(self.action_count):
-            self.act(batch)
+    def run(self, batch: Batch) -> None:
+        buffers, rates = self.buffers, self.schedule.rates
+        if self.acts and self.agent is not None:
+            self.agent.act(batch, buffers, rates)
+        if self.steps_lanes:
+            if self.env is not None:
+                self.env.step(batch, buffers)
+            if self.agent is not None:
+                self.agent.compute_updates(batch, buffers, rates)
+            self.statistics.record(batch, buffers)
+        if self.updates_learners:
+            if self.agent is not None:
+                self.agent.apply_updates(batch, buffers, rates)
+            if self.visits is not None:
+                self.visits.record(batch, buffers)
+            self.schedule.advance(batch, buffers.episode_end)
+        if self.acts_again and self.agent is not None:
+            self.agent.act(batch, buffers, rates)
 
 
 class Collector:
@@ -120,12 +104,12 @@ class Collector:
         self._run_steps = bind(backend, kernels, (len(gamma), settings.num_envs))
 
     def _bind_kernels(self, backend: Backend, kernels: _Kernels, shape: tuple[int, int]) -> StepLoop:
-        settings = self.setup.settings
-        has_independent_lanes = not (settings.keep_episodes or settings.init)
-        step_lanes = has_independent_lanes and backend.bind_lanes(_Kernels.act_and_step_lanes, kernels, shape)
-        if not step_lanes:
-            return backend.bind(_Kernels.take_step, kernels, shape, self.schedule.active).run
-        update_learners = backend.bind(_Kernels.update_learners, kernels, shape).step
+        first = kernels._replace(updates_learners=False)
+        second = kernels._replace(acts=False, steps_lanes=False)
+        shares_state = self.setup.settings.keep_episodes or self.setup.settings.init  # between lanes
+        if shares_state or (step_lanes := backend.bind_lanes(_Kernels.run, first, shape)) is None:
+            return backend.bind(_Kernels.run, kernels, shape, self.schedule.active).run
+        update_learners = backend.bind(_Kernels.run, second, shape).step
 
         def take_step() -> None:
             step_lanes()
@@ -136,8 +120,8 @@ class Collector:
     def _bind_host_env(self, backend: Backend, kernels: _Kernels, shape: tuple[int, int]) -> StepLoop:
         step_on_host = self._env.step_on_host
         act, complete_step_and_act, complete_step = (
-            backend.bind(_Kernels.run_between_host_steps, _Kernels(*kernels[:-2], *counts), shape).step
-            for counts in ((0, 1), (1, 1), (1, 0))
+            backend.bind(_Kernels.run, _Kernels(*kernels[:-4], False, *stages), shape).step
+            for stages in ((0, 0, 1), (1, 1, 1), (1, 1, 0))
         )
 
         def run_steps(step_count: int) -> None:
@@ -154,11 +138,10 @@ class Collector:
         """For an agent that is called through the Agent protocol; the rest of the step is still a kernel."""
         agent, env, buffers = self.agent, self._env, kernels.buffers
         schedule, statistics = self.schedule, self.statistics
-        complete_step = self.setup.backend.bind(_Kernels.take_step, kernels, shape).step
+        complete_step = self.setup.backend.bind(_Kernels.run, kernels, shape).step
         can_capture = agent.can_capture if isinstance(agent, CapturableAgent) else None
-        copy = (
-            (lambda tensor: tensor) if can_capture else Tensor.clone
-        )  # a user's agent may keep its arguments
+        # The kernel changes the buffers, and a user's agent may keep what it receives.
+        copy = (lambda tensor: tensor) if can_capture else Tensor.clone
 
         def take_step() -> None:
             alpha, epsilon, active = map(copy, (*schedule.rates, schedule.active))

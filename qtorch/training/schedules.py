@@ -74,9 +74,8 @@ class Schedule(NamedTuple):
             store(self.rates.alpha, learner, load(self.step_size, learner) * active)
             if self.epsilon_decay is not None:
                 epsilon = load(self.epsilon_start, learner) * load(self.epsilon_decay, learner) ** episodes
-                store(
-                    self.rates.epsilon, learner, to_float(maximum(epsilon, load(self.epsilon_end, learner)))
-                )
+                epsilon = maximum(epsilon, load(self.epsilon_end, learner))
+                store(self.rates.epsilon, learner, to_float(epsilon))
 
     def get_spent_fraction(self) -> Tensor:
         """Return the fraction of each learner's budget that it has used, [L, 1]."""
@@ -118,18 +117,15 @@ class Schedule(NamedTuple):
 
 
 def create_schedule(learner_configs: Sequence[Settings]) -> Schedule:
-    settings, names = (
-        learner_configs[0],
-        ("alpha", "alpha_end", "epsilon_start", "epsilon_end", "epsilon_fraction"),
-    )
+    settings = learner_configs[0]
+    names = ("alpha", "alpha_end", "epsilon_start", "epsilon_end", "epsilon_fraction", "epsilon_decay")
     values: dict[str, Any] = {name: expand_setting(learner_configs, name) for name in names}
+    values |= {} if settings.epsilon_decay else {"epsilon_decay": None}
+    values |= {"step_budget": settings.steps or 0, "episode_budget": settings.episodes or 2**62}
+    values["ramp_fraction"] = _RAMP_FRACTION if settings.init else 0.0
     dtypes = [torch.float32] * 3 + [torch.int64] * 2 + [torch.bool] * 2
     alpha, epsilon, *state = (torch.zeros_like(values["alpha"], dtype=dtype) for dtype in dtypes)
-    values["epsilon_decay"] = settings.epsilon_decay and expand_setting(learner_configs, "epsilon_decay")
-    values |= {"step_budget": settings.steps or 0, "episode_budget": settings.episodes or 2**62}
-    schedule = Schedule(
-        Rates(alpha, epsilon), *state, **values, ramp_fraction=_RAMP_FRACTION * bool(settings.init)
-    )
+    schedule = Schedule(Rates(alpha, epsilon), *state, **values)
     schedule.refresh()
     return schedule
 

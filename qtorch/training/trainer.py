@@ -135,14 +135,12 @@ class Trainer:
         for observer in self.observers:
             observer.on_start(self._settings, self.plan.env_spec)
         while not self.finished and not should_stop():
-            self._start_time = time.perf_counter() - self.seconds
-            step_count, start_time = (
-                min(chunk_size, self._block_end - collector.vector_step_count),
-                self.seconds,
-            )
+            self._start_time, previous_seconds = time.perf_counter() - self.seconds, self.seconds
+            step_count = min(chunk_size, self._block_end - collector.vector_step_count)
             collector.run(step_count)
             step = self.step  # waits for a GPU
-            affordable_count = int(step_count * _CHUNK_SECONDS / max(self._read_clock() - start_time, 1e-9))
+            elapsed = max(self._read_clock() - previous_seconds, 1e-9)
+            affordable_count = int(step_count * _CHUNK_SECONDS / elapsed)
             chunk_size = max(1, min(affordable_count, max(chunk_size, 8 * step_count)))
             if is_block_end := collector.vector_step_count == self._block_end:
                 self._finish_block()
@@ -174,9 +172,8 @@ class Trainer:
             self.collector.flush()
             self.final_metrics = metrics = self._evaluate(progress)
         if metrics or is_log_due(previous_progress, progress, settings.logs):
-            snapshot = Snapshot(
-                self.step, progress, self._collect_metrics(totals) | metrics, self.create_policy
-            )
+            metrics = self._collect_metrics(totals) | metrics
+            snapshot = Snapshot(self.step, progress, metrics, self.create_policy)
             for observer in self.observers:
                 observer.on_snapshot(snapshot)
 

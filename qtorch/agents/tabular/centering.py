@@ -55,6 +55,5 @@ def create_centering(settings: Settings, q: Tensor) -> Centering:
     error_sums = q.new_zeros(len(q), settings.num_envs, dtype=get_accumulator_dtype(q.device))
     warmup_steps = max(_WARMUP_VISITS * q[0].numel(), _WARMUP_VECTOR_STEPS * settings.num_envs)
     warmup_steps = min(warmup_steps, (settings.steps or 2**62) // 10)
-    return Centering(
-        error_sums, error_sums.bool(), torch.tensor([0, 0, max(1, warmup_steps // settings.num_envs)])
-    )
+    clock = torch.tensor([0, 0, max(1, warmup_steps // settings.num_envs)])
+    return Centering(error_sums, error_sums.bool(), clock)

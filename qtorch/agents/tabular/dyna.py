@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qtorch.agents.tabular.exploration import BehaviorPolicy
-from qtorch.agents.tabular.q_table import Sample, require_learner_pairs
+from qtorch.agents.tabular.q_table import QTable, Sample, require_learner_pairs
 from qtorch.config import limits
 from qtorch.errors import require_at_most, require_indices
 from qtorch.kernels.primitives import (
@@ -125,9 +125,7 @@ class TransitionLog(NamedTuple):
         """Only the first `slot_count` slots, by default those in use: a resume may enlarge the log."""
         used = slice(min(self.capacity, int(self.entry_counts.max())) if slot_count is None else slot_count)
         state = {name: getattr(self, name) for name in _INDEX_KEYS}
-        state |= {
-            name: getattr(self, name)[:, used] for name in _SLOT_KEYS if getattr(self, name) is not None
-        }
+        state |= {name: x[:, used] for name in _SLOT_KEYS if (x := getattr(self, name)) is not None}
         if self.next_masks is not None:
             state["next_masks"] = self.next_masks.view(len(self.rewards), self.capacity + 1, -1)[:, used]
         return state
@@ -139,7 +137,7 @@ class TransitionLog(NamedTuple):
         require_indices("visited_pair_counts", self.visited_pair_counts, pair_counts + 1, pair_counts)
 
 
-def create_transition_log(setup: Setup, state_count: int) -> TransitionLog:
+def create_transition_log(setup: Setup, table: QTable) -> TransitionLog:
     settings, learner_count, device = setup.settings, setup.learners, setup.device
     max_steps = settings.steps or (settings.episodes or 0) * settings.horizon * settings.num_envs
     capacity = max(settings.num_envs, min(max_steps + settings.num_envs, MAX_LOG_CAPACITY))
@@ -149,14 +147,14 @@ def create_transition_log(setup: Setup, state_count: int) -> TransitionLog:
     def create_buffer(column_count: int, value: float = 0) -> Tensor:
         return torch.full((learner_count, column_count), value, device=device)
 
-    pair_count, mask_shape = state_count * setup.actions, (learner_count * (capacity + 1), setup.actions)
+    pair_count, mask_count = table.state_count * setup.actions, (capacity + 1) * setup.actions
     first_pairs = torch.arange(learner_count, device=device)[:, None] * pair_count
     return TransitionLog(
         rewards=create_buffer(capacity + 1, 0.0),
         next_states=create_buffer(capacity + 1),
         terminated=create_buffer(capacity + 1, False),
         previous_entries=create_buffer(capacity + 1, -1),
-        next_masks=torch.ones(mask_shape, dtype=torch.bool, device=device) if setup.masked else None,
+        next_masks=create_buffer(mask_count, True).view(-1, setup.actions) if setup.masked else None,
         discount_signs=create_buffer(capacity + 1, 0.0) if setup.is_game else None,
         entry_counts=create_buffer(1),
         newest_entries=create_buffer(pair_count, -1),
@@ -166,6 +164,6 @@ def create_transition_log(setup: Setup, state_count: int) -> TransitionLog:
         lane_pairs=create_buffer(settings.num_envs),
         lane_entries=create_buffer(settings.num_envs),
         capacity=capacity,
-        state_count=state_count,
+        state_count=table.state_count,
         action_count=setup.actions,
     )

@@ -21,12 +21,10 @@ class TabularAgent:
     def __init__(
         self, setup: Setup, q_function: TabularQFunction, behavior_q_function: TabularQFunction
     ) -> None:
-        shape = (setup.learners, setup.settings.num_envs)
+        shape, state_count = (setup.learners, setup.settings.num_envs), q_function.table.state_count
         self._setup, self.q_function = setup, q_function
         self.policy = create_behavior_policy(setup, behavior_q_function)
-        self.source = (
-            create_source_values(setup, q_function.table.state_count) if setup.settings.init else None
-        )
+        self.source = create_source_values(setup, state_count) if setup.settings.init else None
         self.td_errors = torch.zeros(shape, device=setup.device)
         self._batch = Batch(0, shape[0], shape[1], 0, setup.device)
         self._lanes = torch.arange(shape[0] * shape[1], device=setup.device).view(shape)

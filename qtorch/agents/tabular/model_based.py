@@ -131,20 +131,18 @@ class CollectionKernel(NamedTuple):
             next_value = best_value(next_q, sample.next_mask) * sample.discount_sign
             target = td_target(sample.reward, next_value, sample.terminated, load(self.gamma, sample.learner))
             store(self.td_errors, lane, target - gather(table.values, sample.pair))
-            self.policy.finish_step(
-                lane, load(buffers.done, lane), advance_counter(self.policy.counters, lane)
-            )
+            counter = advance_counter(self.policy.counters, lane)
+            self.policy.finish_step(lane, load(buffers.done, lane), counter)
 
     def apply_updates(self, batch: Batch, buffers: StepBuffers, rates: Rates) -> None:
-        if buffers.masks is not None:
-            for lane in iterate_lanes(batch):
-                sample = self.policy.read_sample(batch, lane, buffers, rates)
-                row = sample.learner * self.table.state_count + sample.next_state
-                row, mask_row = (
-                    where(sample.terminated, self.row_count, row),
-                    load(buffers.next_mask_index, lane),
-                )
-                copy_row(self.masks, row, buffers.masks, mask_row, buffers.action_count)
+        if buffers.masks is None:
+            return
+        for lane in iterate_lanes(batch):
+            sample = self.policy.read_sample(batch, lane, buffers, rates)
+            row = sample.learner * self.table.state_count + sample.next_state
+            row = where(sample.terminated, self.row_count, row)
+            mask_row = load(buffers.next_mask_index, lane)
+            copy_row(self.masks, row, buffers.masks, mask_row, self.table.action_count)
 
 
 class ModelAgent(TabularAgent):

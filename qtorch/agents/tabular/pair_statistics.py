@@ -78,6 +78,10 @@ class PairStatistics(NamedTuple):
             if self.has_terminated is not None:
                 scatter_max(self.has_terminated, pair, count * load(terminated, lane))
 
+    def update_mean(self, means: Tensor, pair: Value, rate: Value, total: Value, count: Value) -> None:
+        error_sum = total - count * gather(means, pair)
+        scatter_add(means, pair, self.updates.compute_change(rate, error_sum, count))
+
     def apply_updates(self, learner: Value, alpha: Value) -> None:
         updates = self.updates
         for slot in updates.merge(learner):
@@ -85,12 +89,8 @@ class PairStatistics(NamedTuple):
             count, error_sum, magnitude_sum, novelty_sum = load(updates.sums, slot)
             if self.mean_errors is not None:
                 rate = self.get_averaging_rate(pair, alpha)
-                for means, total in (
-                    (self.mean_errors, error_sum),
-                    (self.mean_absolute_errors, magnitude_sum),
-                ):
-                    change = updates.compute_change(rate, total - count * gather(means, pair), count)
-                    scatter_add(means, pair, change)
+                self.update_mean(self.mean_errors, pair, rate, error_sum, count)
+                self.update_mean(self.mean_absolute_errors, pair, rate, magnitude_sum, count)
             if self.novelty is not None:  # the step size is 1, because U must be current, not exact
                 bonus = compute_novelty_bonus(gather(self.visit_counts, pair))
                 change = maximum(to_float(novelty_sum / count), bonus) - gather(self.novelty.values, pair)

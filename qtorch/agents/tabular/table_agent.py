@@ -65,9 +65,7 @@ class TemporalDifferenceKernel(NamedTuple):
                 q = self.policy.q_function.get_action_values(learner, observation)
                 self.traces.check_action(lane, q, buffers.get_mask(lane), load(buffers.action, lane))
 
-    def compute_update(
-        self, lane: Value, sample: Sample, rates: Rates, counter: Value
-    ) -> tuple[Value, Value]:
+    def compute_update(self, lane: Value, sample: Sample, rates: Rates, counter: Value) -> tuple:
         """Store the update of Q(s,a) for one transition in `updates`, and return the TD error and a′."""
         table, learner = self.policy.q_function.table, sample.learner
         first_row, other_first_row = table.select_estimate(learner, sample_uniform(counter, 0))
@@ -130,9 +128,8 @@ class TemporalDifferenceKernel(NamedTuple):
             for _ in range(self.planning_steps):
                 for lane in iterate_lanes(batch):
                     counter = advance_counter(self.policy.counters, lane)
-                    self.compute_update(
-                        lane, self.transition_log.sample(batch, lane, rates, counter), rates, counter
-                    )
+                    sample = self.transition_log.sample(batch, lane, rates, counter)
+                    self.compute_update(lane, sample, rates, counter)
                 self.transition_log.advance_cursors(batch)
                 self.update_table(batch, self.updates, rates)
 
@@ -155,9 +152,7 @@ class TableAgent(TabularAgent):
             next_actions=torch.full_like(self.policy.counters, -1) if rule.samples_next_action else None,
             centering=create_centering(settings, self.weights()["q"]) if settings.centering else None,
             traces=create_traces(setup, table, rule.on_policy) if settings.trace_decay else None,
-            transition_log=create_transition_log(setup, table.state_count)
-            if settings.planning_steps
-            else None,
+            transition_log=create_transition_log(setup, table) if settings.planning_steps else None,
             planning_steps=settings.planning_steps,
             source=self.source,
         )

@@ -56,9 +56,8 @@ class EligibilityTraces(NamedTuple):
                 kept = kept * gather(buffers.discount_sign, lane)
             store(self.eligibilities, entry, kept)
             cell = pair + newest_cell - newest_pair  # in the estimate that learns from this step
-            self.updates.set_sample(
-                entry, cell, (where(eligibility != 0.0, weight, 0.0), error * eligibility)
-            )
+            sample = (where(eligibility != 0.0, weight, 0.0), error * eligibility)
+            self.updates.set_sample(entry, cell, sample)
 
     def state_dict(self) -> StateDict:
         return {"pairs": self.pairs, "eligibilities": self.eligibilities, "positions": self.positions}
