@@ -5,7 +5,6 @@ import sys
 import torch
 from torch import Tensor
 
-from qtorch.agents.tabular.q_table import TabularQFunction
 from qtorch.config import limits
 from qtorch.config.schema import Settings
 from qtorch.envs.gymnasium_env import add_opponent
@@ -64,9 +63,8 @@ class SampledEvaluator:
         return dict(error for runner in self._runners.values() for error in runner.env.errors.items())
 
     def _get_runner(self, episode_count: int, side: int = 0) -> EpisodeRunner:
-        is_fused = isinstance(self._q_function, TabularQFunction) and self._settings.device == "cpu"
         # A Gymnasium instance may be expensive, so all evaluations share one for each learner.
-        limit = 1 if self._env_spec.uses_gymnasium else 32 if is_fused else 128
+        limit = 1 if self._env_spec.uses_gymnasium else 128
         env_count = min(episode_count, limit, max(1, limits.ENVIRONMENTS // self._learner_count))
         if self._env_spec.is_batched:  # only a lane's first episode is never cut or delayed
             env_count = episode_count

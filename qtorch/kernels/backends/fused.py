@@ -87,8 +87,11 @@ class _FusedRunner(StepRunner):
         try:
             self._function(blocks[0])
         finally:  # the tensors must outlive every thread's call
-            for future in futures:
-                future.result()
+            for future, block in zip(futures, blocks[1:], strict=True):
+                if future.cancel():  # on a busy machine, its thread may not have started
+                    self._function(block)
+                else:
+                    future.result()
 
 
 class FusedBackend(Backend):
