@@ -97,7 +97,12 @@ def write_curve_figures(sweep: Sweep, directory: Path) -> None:
     plot_lines(panels[0], greedy, "environment steps", f"greedy return, {'exact' if is_exact else 'sampled'}")
     plot_lines(panels[1], exploring, "environment steps", "exploring return")
     plots.select_step_scale(panels, greedy.values())
-    panels[0].legend([], [], frameon=False)  # the second panel's legend applies to both
+    labels = [
+        text.get_text() for text in panels[1].get_legend().get_texts()
+    ]  # one legend applies to both panels
+    figure.legend(panels[1].lines, labels, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    for panel in panels:
+        panel.get_legend().remove()
     save_figure(figure, directory / "curves.png")
     figure.set_layout_engine("none")  # reuse the layout, which is most of the drawing time
     save_figure(figure, directory / "curves.pdf")

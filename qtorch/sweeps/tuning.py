@@ -16,7 +16,7 @@ from qtorch.sweeps.manifest import create_manifest
 from qtorch.sweeps.results import Outcome, Sweep
 from qtorch.sweeps.runner import Runner
 
-_DEFAULT_TRIALS, _REDUCTION_FACTOR, _FINAL_SEEDS = 16, 4, 4
+_DEFAULT_TRIALS, _TRIALS_PER_PROMOTION, _BUDGET_DIVISOR, _FINAL_SEEDS = 16, 8, 4, 4
 _AGENTS = ("table", "mlp", "model")
 _DEFAULT_AXES = ("agent", "gamma", "memory", "exploration", "alpha")
 _NO_CHANGE = {"horizon_scale": 1, "alpha_scale": 1, "memory": False, "other_exploration": False}
@@ -24,8 +24,8 @@ _NO_CHANGE = {"horizon_scale": 1, "alpha_scale": 1, "memory": False, "other_expl
 _FIRST_TRIALS: tuple[dict[str, Any], ...] = (
     {"agent": "table"},
     {"agent": "mlp"},
-    {"agent": "mlp", "memory": True},
     {"agent": "model", "horizon_scale": 10},
+    {"agent": "mlp", "memory": True},
     {"agent": "table", "horizon_scale": 10},
     {"agent": "mlp", "horizon_scale": 10, "other_exploration": True},
     {"agent": "mlp", "horizon_scale": 0.1},
@@ -171,7 +171,7 @@ class _Search:
                 if trial.plan or has_axes:  # the default space has combinations that do not apply
                     self._trials.setdefault(trial.label, trial)
             new_labels = [label for label in self._trials if label not in self.outcomes]
-            self.train(new_labels, 0.35 * fraction, divisor=_REDUCTION_FACTOR)
+            self.train(new_labels, 0.35 * fraction, divisor=_BUDGET_DIVISOR)
             for proposal, label in labels.items():
                 study.tell(proposal, _get_objective(self.outcomes.get(label)))
 
@@ -197,7 +197,7 @@ def tune(vary: VaryArgument = (), *, trials: int | None = None, **options: Any) 
         outcomes, ranking = search.outcomes, search.rank(search.outcomes)
         runner.require_scores(outcomes[ranking[0]])
         ranking.remove(reference := next((x for x in outcomes if not outcomes[x].failed), ranking[0]))
-        promoted_count = max(2, (trials - 1) // _REDUCTION_FACTOR)
+        promoted_count = max(2, trials // _TRIALS_PER_PROMOTION)
         ranking[:promoted_count] = search.train(ranking[:promoted_count], 0.65)
         finalists, seed_count = [reference, *ranking[:1]], max(_FINAL_SEEDS, runner.base.get("seeds", 1))
         ranked = [outcomes[x] for x in search.train(finalists, 0.95, seeds=seed_count) + ranking[1:]]
