@@ -61,7 +61,9 @@ class Trajectories:
         has_next = ~np.roll(self.is_first, -1)
         kind = 2 * self.action + has_next  # only steps of one kind are comparable
         distances += 1e3 * ((queries[:, None] == references) | (kind[queries, None] != kind[references]))
-        neighbors = references[torch.from_numpy(distances).topk(_NEIGHBOR_COUNT, largest=False).indices]
+        closest = distances.argpartition(_NEIGHBOR_COUNT)[:, :_NEIGHBOR_COUNT]
+        ranks = np.take_along_axis(distances, closest, 1).argsort()
+        neighbors = references[np.take_along_axis(closest, ranks, 1)]
         steps = np.concatenate([queries[:, None], neighbors], 1)  # [Q, 1 + K]
 
         changes = (x[(steps + 1) % step_count] - x[steps]) * has_next[steps, None]
