@@ -44,7 +44,7 @@ def _run_gridworld_values(report: Report) -> None:
     run = report.train(env=create_gridworld(), gamma=0.9, alpha=0.5, steps=100_000, max_episode_steps=20)
     learned = torch.stack([run.policy(learner).q_table() for learner in range(report.seeds)])
     for name, q in {"value iteration": solved, "Q-learning": learned.mean(0)}.items():
-        frame = Frame(0, *q.max(-1), None)
+        frame = Frame(0, q.amax(-1), q.argmax(-1), None)
         report.panels.append(StateRenderer(layout, [frame]).render(frame, name))
     rows = solved.amax(-1).view(5, 5).tolist()
     report.paragraphs.append("\n".join("  ".join(f"{value:.1f}" for value in row) for row in rows))

@@ -10,8 +10,6 @@ from torch import Tensor
 from qtorch.config import limits
 from qtorch.config.schema import Settings
 from qtorch.inference.policy import Policy
-from qtorch.kernels.exploration import select_greedy_action
-from qtorch.kernels.targets import mask_values
 from qtorch.reporting.layouts import StateLayout, create_layout
 from qtorch.types import EnvSpec, Metrics, Point, StateDict
 
@@ -75,13 +73,10 @@ def compute_greedy_values(
     layout: StateLayout, env_spec: EnvSpec, policy: Policy, initial_q: float
 ) -> tuple[Tensor, Tensor]:
     """Return a Frame's value and action."""
-    q = policy.batch_q_values(layout.observations).cpu().float()
-    mask = None if policy.masks is None else policy.masks.cpu()
-    masked_q = mask_values(q, mask)
-    value, unchanged = masked_q.amax(-1), find_unlearned_states(masked_q, initial_q)
-    action = select_greedy_action(q, mask).masked_fill(unchanged, -1)
+    q = policy.compute_masked_q_values(layout.observations)
+    value, action = q.amax(-1), q.argmax(-1).masked_fill(find_unlearned_states(q, initial_q), -1)
     if (mdp := env_spec.mdp) is not None:
-        unreachable = torch.ones_like(unchanged).index_fill(0, mdp.state_observations[mdp.reachable], False)
+        unreachable = ~torch.isin(layout.observations, mdp.state_observations[mdp.reachable])
         value, action = value.masked_fill(unreachable, torch.nan), action.masked_fill(unreachable, -1)
     return value, action.short()
 

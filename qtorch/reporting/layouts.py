@@ -153,7 +153,7 @@ def _create_axes_layout(
         decimals = 1 - math.floor(math.log10((high - low) / count))  # one more than distinguishes neighbors
         ticks.append([f"{round(center, decimals) + 0:.10g}" for center in centers[-1].tolist()])
     axes, states = list(map(Axis, names, ticks[-len(names) :])), torch.arange(math.prod(counts))
-    panel = Panel(states.view(-1, counts[-1]).numpy(), "", *axes[::-1])
+    panel = Panel(states.view(-1, counts[-1]).numpy(), "", axes[-1], axes[0] if len(axes) == 2 else Axis())
     if len(axes) == 2 and not space.finite:
         panel = Panel(panel.cells.T[::-1], "", axes[0], Axis(axes[1].label, axes[1].ticks[::-1]))
     layout = StateLayout(

@@ -14,7 +14,6 @@ from qtorch.agents.tabular.q_table import TabularQFunction, compute_bin_centers,
 from qtorch.config import limits
 from qtorch.config.schema import Settings
 from qtorch.inference.policy import Policy
-from qtorch.kernels.targets import mask_values
 from qtorch.reporting.console import format_table
 from qtorch.reporting.history import find_unlearned_states, select_ranked_states
 from qtorch.reporting.layouts import PANELS_PER_ROW, Axis, Panel, StateLayout
@@ -88,8 +87,7 @@ def write_q_table(env_spec: EnvSpec, settings: Settings, policy: Policy, directo
         return []
     states = torch.arange(state_count)
     observations = states if space.finite else compute_bin_centers(space, settings, states).float()
-    masks = None if policy.masks is None else policy.masks[states]
-    values = mask_values(policy.batch_q_values(observations).float(), masks)
+    values = policy.compute_masked_q_values(observations)
 
     def list_rows(indices: Tensor) -> zip:
         if seen is None:

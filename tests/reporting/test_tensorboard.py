@@ -42,12 +42,6 @@ def test_records_equal_those_of_tensorboards_writer():
         assert encode_record(data) == expected.getvalue()
 
 
-def test_event_writer_does_not_import_the_tensorflow_stub():
-    code = "import sys, qtorch.reporting.tensorboard; sys.exit(any('tensorflow' in m for m in sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], env=CHILD_ENV).returncode == 0
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="HParams appends a backslash to the name of a run")
 def test_hparams_keeps_runs_with_equal_base_names_apart_and_opens_on_their_score():
     runs = [
         qtorch.train(out="logs/a/run", steps=2000, env="grid"),
@@ -121,8 +115,9 @@ def test_text_tab_has_the_summary_and_the_diagnosis_as_plain_text():
 
 
 @pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
-def test_training_logs_images_without_importing_matplotlib():
-    code = "import sys, qtorch.cli.main as m; m.main(sys.argv[1:]); sys.exit('matplotlib' in sys.modules)"
+def test_training_logs_images_without_importing_matplotlib_or_the_tensorflow_stub():
+    code = "import sys, qtorch.cli.main as m; m.main(sys.argv[1:]); "
+    code += "sys.exit(any('matplotlib' in name or 'tensorflow' in name for name in sys.modules))"
     command = [sys.executable, "-c", code, "train", "--steps", "2000", "--out", "logs/run"]
     assert subprocess.run(command, env=CHILD_ENV, capture_output=True).returncode == 0
     assert load_runs("logs").Tensors("run", "policy/visits")[-1].step == 2000
