@@ -1,6 +1,6 @@
 """Statistics of the training episodes, accumulated by kernels and read between blocks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -108,7 +108,7 @@ class EpisodeStatistics(NamedTuple):
         return episodes.masked_fill_(is_padding, torch.nan).cpu()
 
     def state_dict(self) -> StateDict:
-        state = dict(zip(self._fields[: self._fields.index("active")], self, strict=False))
+        state: dict[str, Any] = dict(zip(self._fields[: self._fields.index("active")], self, strict=False))
         if self.episode_log is not None:
             state |= {"episodes": self.get_episodes(), "episode_counts": self.episode_log.counts}
         return state

@@ -124,8 +124,8 @@ def create_schedule(learner_configs: Sequence[Settings]) -> Schedule:
     values |= {"step_budget": settings.steps or 0, "episode_budget": settings.episodes or 2**62}
     values["ramp_fraction"] = _RAMP_FRACTION if settings.init else 0.0
     dtypes = [torch.float32] * 3 + [torch.int64] * 2 + [torch.bool] * 2
-    alpha, epsilon, *state = (torch.zeros_like(values["alpha"], dtype=dtype) for dtype in dtypes)
-    schedule = Schedule(Rates(alpha, epsilon), *state, **values)
+    state: Any = [torch.zeros_like(values["alpha"], dtype=dtype) for dtype in dtypes]
+    schedule = Schedule(Rates(*state[:2]), *state[2:], **values)
     schedule.refresh()
     return schedule
 

@@ -82,7 +82,7 @@ class BehaviorPolicy(NamedTuple):
         uniform = sample_uniform(advance_counter(self.counters, lane), 0)
         if self.temperature is not None:
             return sample_boltzmann_action(q, mask, self.get_temperature(q, mask, epsilon), uniform)
-        if self.novelty is not None:
+        if self.novelty is not None and self.episode_uniforms is not None:
             directed = load(self.episode_uniforms, lane) < epsilon
             values = map_row(_select, self.novelty.get_action_values(learner, state), q, (directed,))
             return epsilon_greedy(values, mask, where(directed, 0.0, _EXPLOITING_EPSILON), uniform)

@@ -78,7 +78,7 @@ class PairStatistics(NamedTuple):
             if self.has_terminated is not None:
                 scatter_max(self.has_terminated, pair, count * load(terminated, lane))
 
-    def update_mean(self, means: Tensor, pair: Value, rate: Value, total: Value, count: Value) -> None:
+    def update_mean(self, means: Value, pair: Value, rate: Value, total: Value, count: Value) -> None:
         error_sum = total - count * gather(means, pair)
         scatter_add(means, pair, self.updates.compute_change(rate, error_sum, count))
 

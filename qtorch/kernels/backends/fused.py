@@ -63,7 +63,8 @@ class _FusedRunner(StepRunner):
         self._call, self._thread_count = call, thread_count
         signature, arguments = split_state(call)
         self._function = load_kernel(_run_tiles, signature)
-        self._arguments: Any = (ctypes.c_int64 * len(arguments))(*arguments)
+        array_type: Any = ctypes.c_int64 * len(arguments)
+        self._arguments = array_type(*arguments)
         self._arguments.call = call  # keeps the tensors alive, since `step` may outlive this runner
         super().__init__(partial(self._function, self._arguments))
 
