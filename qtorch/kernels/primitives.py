@@ -97,7 +97,10 @@ def gather(table: Value, index: Value) -> Value:
 
 def store(buffer: Tensor, index: Value, value: Value) -> None:
     """Write the loop's own element."""
-    buffer.copy_(torch.stack(value, -1) if isinstance(value, tuple) else value)
+    if isinstance(value, int | float):
+        buffer.fill_(value)  # `copy_` would read it from the host, which a CUDA graph cannot capture
+    else:
+        buffer.copy_(torch.stack(value, -1) if isinstance(value, tuple) else value)
 
 
 def scatter(table: Value, index: Value, value: Value) -> None:
