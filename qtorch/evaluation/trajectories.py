@@ -56,8 +56,8 @@ class Trajectories:
         ranked = order[np.argsort(-abs(self.reward - np.median(self.reward))[order], kind="stable")]
         queries = np.union1d(ranked[: _QUERY_COUNT // 2], order[-_QUERY_COUNT // 2 :])
         references, scale = order[:_REFERENCE_COUNT], x[order].std(0, dtype=float) + 1e-30
-        points = (torch.from_numpy((x[each] - x[0]) / scale) for each in (queries, references))
-        distances = torch.cdist(*points).numpy() + 1e-3 * generator.random((len(queries), len(references)))
+        first, second = (torch.from_numpy((x[each] - x[0]) / scale) for each in (queries, references))
+        distances = torch.cdist(first, second).numpy() + 1e-3 * generator.random((len(first), len(second)))
         has_next = ~np.roll(self.is_first, -1)
         kind = 2 * self.action + has_next  # only steps of one kind are comparable
         distances += 1e3 * ((queries[:, None] == references) | (kind[queries, None] != kind[references]))

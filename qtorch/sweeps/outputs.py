@@ -97,12 +97,11 @@ def write_curve_figures(sweep: Sweep, directory: Path) -> None:
     plot_lines(panels[0], greedy, "environment steps", f"greedy return, {'exact' if is_exact else 'sampled'}")
     plot_lines(panels[1], exploring, "environment steps", "exploring return")
     plots.select_step_scale(panels, greedy.values())
-    labels = [
-        text.get_text() for text in panels[1].get_legend().get_texts()
-    ]  # one legend applies to both panels
+    legends: list[Any] = [panel.get_legend() for panel in panels]  # they are equal, so one replaces both
+    labels = [text.get_text() for text in legends[1].get_texts()]
     figure.legend(panels[1].lines, labels, loc="outside lower center", ncols=2, fontsize=8, frameon=False)
-    for panel in panels:
-        panel.get_legend().remove()
+    for legend in legends:
+        legend.remove()
     save_figure(figure, directory / "curves.png")
     figure.set_layout_engine("none")  # reuse the layout, which is most of the drawing time
     save_figure(figure, directory / "curves.pdf")
@@ -115,7 +114,7 @@ def _create_curve_lines(outcomes: Sequence[Outcome], tag: str) -> dict[str, Line
 
 def _create_sensitivity_lines(sweep: Sweep, name: str, values: list[Any]) -> dict[str, Line]:
     """Return the score against one axis, for the best combinations of the other axes."""
-    points = defaultdict(list)
+    points = defaultdict[str, list](list)
     for outcome in (outcome for outcome in sweep.outcomes if len(outcome.scores)):
         label = format_assignments({key: x for key, x in outcome.varied.items() if key != name}) or "mean"
         if label in points or len(points) < _MAX_LINES:
@@ -146,7 +145,7 @@ def get_portable_settings(settings: Settings) -> Settings:
 def train_best_config(directory: Path, outcome: Outcome, report_progress: ProgressCallback) -> str:
     """Train one new learner into best/, whose score has no selection bias. Return any failure reason."""
     plan = outcome.configuration.get_plan()
-    overrides = outcome.configuration.overrides | {"seeds": 1, "num_envs": plan.settings.num_envs}
+    overrides: dict = outcome.configuration.overrides | {"seeds": 1, "num_envs": plan.settings.num_envs}
     overrides |= {"map": plan.settings.map} if plan.settings.map else {}
     settings = get_portable_settings(create_plan(overrides, plan.env_spec).settings)
     best, partial, config = directory / BEST, directory / f"{BEST}.partial", directory / CONFIG

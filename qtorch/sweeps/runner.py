@@ -125,7 +125,7 @@ class Runner(ExitStack):
             done = float(np.average(fractions, weights=costs))
             self._progress(progress_start + (progress_end - progress_start) * done)
 
-        finished, pending = {}, {}
+        finished, pending = {}, dict[int, Job]()
         for index, job in all_jobs.items():
             finished[index] = manifest.read_job_results(self.directory, index, job) if self.directory else []
             fractions[index - first_index] = bool(finished[index])
