@@ -306,8 +306,8 @@ def test_defaults_have_no_jump_in_the_number_of_states():
     assert (defaults["batch_size"], defaults["n_step"], defaults["weight_decay"]) == (128, 10, 0.15)
 
 
-def test_input_decay_shortens_each_inputs_weights_by_the_same_length():
+def test_input_decay_moves_weight_from_weak_inputs_to_strong_ones():
     body = qtorch.QNetwork(spaces.Box(-1, 1, (3,)), 2, hidden=(2,), learners=2).requires_grad_(False).body
     body.first.weight.copy_(torch.tensor([[4.0, -4.0], [0.5, 0.5], [0.0, 0.0]]))
     body.shrink_inputs(make_column(1, 0))
-    assert body.first.weight.tolist() == [[[3, -3], [0, 0], [0, 0]], [[4, -4], [0.5, 0.5], [0, 0]]]
+    assert body.first.weight.tolist() == [[[4.5, -4.5], [0, 0], [0, 0]], [[4, -4], [0.5, 0.5], [0, 0]]]

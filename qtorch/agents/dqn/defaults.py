@@ -157,7 +157,7 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "next_value": "double" if table_likeness > 0.5 else "capped",
         "alpha_end": 0.0,
         "weight_decay": round(0.15 * decay, 3),
-        "input_decay": None if overrides.get("architecture") == "plain" else round(0.05 * decay, 3),
+        "input_decay": None if overrides.get("architecture") == "plain" else round(0.03 * decay, 3),
         "max_regret": round(_interpolate(update_count, 10, 1, 1), 2),
         "epsilon_end": round(_interpolate(update_count, 0.05, 0.05, 0.03), 3),
         "epsilon_fraction": round(min(max(_EXPLORATION_UPDATES / update_count, 0.15), 0.4), 3),

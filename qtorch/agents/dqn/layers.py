@@ -172,13 +172,16 @@ class Mlp(nn.Module):
         return self.first(x, inputs.indices)
 
     def shrink_inputs(self, amount: Tensor) -> None:
-        """Lower the RMS of each input's weights by `amount`, [L, 1], to no less than 0 (a group lasso).
+        """Lower the RMS of each input's weights by `amount`, [L, 1] (a group lasso), and restore their sum.
 
-        Weight decay shrinks all inputs alike. This removes those that only help to memorize noise.
+        The inputs compete, which removes those that only help to memorize noise. The normalization that
+        follows ignores the layer's scale, so no gradient would oppose a decay of all inputs together.
         """
         weight = self.first.weight
-        rms = weight.square().mean(-1, keepdim=True).sqrt()
-        weight.mul_((1 - amount.unsqueeze(-1) / rms).nan_to_num_(0).clamp_(min=0))
+        rms = weight.square().mean(-1).sqrt()
+        shrunk = (rms - amount.minimum(rms.amax(1, keepdim=True) / 2)).clamp_(min=0)
+        shrunk *= rms.sum(1, keepdim=True) / shrunk.sum(1, keepdim=True)
+        weight.mul_((shrunk / rms).nan_to_num_(0).unsqueeze(-1))
 
     def _activate(self, x: Tensor) -> Tensor:
         return (x if self.is_plain else functional.rms_norm(x, x.shape[-1:], eps=RMS_EPSILON)).relu()
