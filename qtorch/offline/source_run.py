@@ -76,6 +76,7 @@ def _correct_rows(log: Dataset, rows: np.ndarray, q: np.ndarray, gamma: float) -
     counts, sums, squares = (np.bincount(pairs, x, q.size) for x in (is_comparable, errors, errors**2))
     variance = (squares - sums**2 / counts.clip(min=1)).sum() / max(1, (counts - 1).clip(min=0).sum())
     weights = compute_source_weight(*map(torch.as_tensor, (counts, sums, squares, variance))).numpy()
+    weights *= (counts @ weights / max(1, counts.sum())) ** 2
     # A successor that starts no row has lost its label, so such a row says nothing against the source.
     is_lost = is_known[states] & ~terminated & (next_states == len(q))
     rewards = np.where(is_lost, q[states, actions], log.reward[rows] - weights[pairs] * errors)

@@ -146,6 +146,11 @@ def test_a_short_run_keeps_the_policy_of_a_noisy_environment(agent):
     assert run.scores.median() == pytest.approx(0.74016, abs=1e-4) and run.scores.mean() > 0.7
 
 
+def test_a_small_change_of_every_pair_overrides_the_source():
+    run = train(init=qtorch.train(agent="model", evals=1), gamma=0.9, steps=100_000, seeds=3, evals=1)
+    assert run.scores.median() == pytest.approx(run.result["optimal_return"], abs=0.01)
+
+
 @pytest.mark.parametrize("agent", ["table", "model"])
 def test_a_short_run_finds_the_way_around_a_moved_wall(agent):
     Path("old.txt").write_text("S . . .\n# # # .\n. . . .\n. . . G")

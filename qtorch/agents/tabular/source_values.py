@@ -2,7 +2,8 @@
 
 A transition's TD error under Q₀ is δ₀ = r + γ·max Q₀(s′,·) − Q₀(s,a). If the pair has not changed, δ₀ is
 noise, and the target r − δ₀ + γ·max Q(s′,·) only passes on the changes of later states. So the reward is
-reduced by w·δ₀, where w falls from 1 to 0 as the pair's mean δ₀ becomes significant.
+reduced by w·δ₀, where w falls from 1 to 0 as the pair's mean δ₀ becomes significant. A change of all pairs,
+such as of γ, may not be evident in each, so w also falls with the share of samples that contradict Q₀.
 """
 
 from typing import NamedTuple
@@ -56,6 +57,7 @@ class SourceValues(NamedTuple):
     square_sums: Tensor
     pooled_counts: Tensor  # of each δ₀'s deviation from its pair's earlier mean, [L, 1], as is the next
     pooled_square_sums: Tensor
+    contradiction_counts: Tensor  # the sum of 1 − w over the samples, [L, 1]
 
     def is_comparable(self, sample: Sample) -> Value:
         """Return whether the sample is learned from, and Q₀ has values for both of its states."""
@@ -70,13 +72,18 @@ class SourceValues(NamedTuple):
         target = td_target(sample.reward, best_value(next_q, sample.next_mask), sample.terminated, gamma)
         return where(self.is_comparable(sample), target - gather(self.table.values, sample.pair), 0.0)
 
-    def get_weight(self, learner: Value, pair: Value) -> Value:
+    def get_pair_weight(self, learner: Value, pair: Value) -> Value:
         variance = gather(self.pooled_square_sums, learner) / maximum(
             gather(self.pooled_counts, learner), 1.0
         )
         return compute_source_weight(
             gather(self.counts, pair), gather(self.sums, pair), gather(self.square_sums, pair), variance
         )
+
+    def get_weight(self, learner: Value, pair: Value) -> Value:
+        share = gather(self.contradiction_counts, learner) / maximum(gather(self.pooled_counts, learner), 1.0)
+        agreement = to_float(maximum(1.0 - share, 0.0))
+        return self.get_pair_weight(learner, pair) * agreement * agreement
 
     def record(self, batch: Batch, policy: BehaviorPolicy, buffers: StepBuffers, rates: Rates) -> None:
         for lane in iterate_lanes(batch):
@@ -92,6 +99,11 @@ class SourceValues(NamedTuple):
             scatter_add(self.counts, sample.pair, to_double(self.is_comparable(sample)))
             scatter_add(self.sums, sample.pair, error)
             scatter_add(self.square_sums, sample.pair, error * error)
+        for lane in iterate_lanes(batch):
+            sample = policy.read_sample(batch, lane, buffers, rates)
+            weight = self.get_pair_weight(sample.learner, sample.pair)
+            share = where(self.is_comparable(sample), 1.0 - weight, 0.0)
+            add_to_learner(self.contradiction_counts, sample.learner, to_double(share))
 
     def load(self, q: Tensor) -> None:
         """q: [L·S, A]."""
@@ -105,6 +117,6 @@ class SourceValues(NamedTuple):
 def create_source_values(setup: Setup, state_count: int) -> SourceValues:
     table, dtype = create_table(setup, state_count, 0.0), get_accumulator_dtype(setup.device)
     by_pair = [torch.zeros_like(table.values, dtype=dtype) for _ in range(3)]
-    by_learner = [torch.zeros_like(setup.gamma, dtype=dtype) for _ in range(2)]
+    by_learner = [torch.zeros_like(setup.gamma, dtype=dtype) for _ in range(3)]
     is_known = torch.zeros_like(table.values[:, :1], dtype=torch.bool)
     return SourceValues(table, setup.gamma, is_known, *by_pair, *by_learner)
