@@ -32,7 +32,7 @@ def load_and_solve(env: Any, **options: Any) -> tuple[EnvSpec, dict[str, Any]]:
     with limit_torch_threads(1):
         solution = evaluator.solution
     if solution is None:
-        raise UsageError(evaluator.failure_reason)
+        raise UsageError(str(evaluator.failure_reason))
     result = {"env": env_spec.name, "states": env_spec.observations.size, "actions": env_spec.actions.size}
     result |= describe_optimum(env_spec, evaluator)
     result["start_value"] = float(env_spec.mdp.start @ solution.q.amax(-1))

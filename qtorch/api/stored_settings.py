@@ -125,7 +125,7 @@ def _read_changes(checkpoint: Checkpoint, overrides: Overrides) -> dict[str, Any
     changeable = _CHANGEABLE | find_code_settings(stored).keys() & {"env", *find_code_settings(overrides)}
     requested = edits | dict(overrides)
     for name, value in requested.items():
-        previous = stored.get(name, {} if name == "env_args" else None)
+        previous: Any = stored.get(name, {} if name == "env_args" else None)
         if name == "env_args":  # arguments that a file cannot hold must be given again
             value = previous | {key: x for key, x in value.items() if key in previous or is_serializable(x)}
         is_same = value == previous or (name == "env" and _is_same_env_name(value, previous))

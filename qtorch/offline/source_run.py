@@ -27,9 +27,8 @@ def _merge_labels(old: Sequence[Any], new: Sequence[Any]) -> tuple[list[Any], np
 def _list_states(space: Observations) -> list[tuple]:
     if isinstance(space, LabelledObservations):
         return [tuple(space.get_state_labels(state)) for state in range(space.size)]
-    return list(
-        map(tuple, (np.indices(space.levels).reshape(-1, space.size).T + np.int64(space.low)).tolist())
-    )
+    values = np.indices(space.levels).reshape(-1, space.size).T + np.array(space.low, int)
+    return list(map(tuple, values.tolist()))
 
 
 def extend_spaces(log: Dataset, source: EnvSpec, overrides: Overrides) -> Dataset:
