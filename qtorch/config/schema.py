@@ -311,7 +311,7 @@ _SUPERSEDED = {
     "steps": ["episodes"],
     "episodes": ["steps", "n_step_end"],
     "n_step": ["n_step_end"],
-    "network": ["hidden", "channels", "kernel_sizes", "quantiles", "architecture"],
+    "network": ["hidden", "channels", "kernel_sizes", "quantiles", "architecture", "input_decay"],
     "loss": ["quantiles"],
     "alpha": ["alpha_end"],
     "epsilon_decay": ["epsilon_fraction"],

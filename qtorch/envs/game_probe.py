@@ -65,9 +65,9 @@ def _play_randomly(env: EncodedEnv, game: Game, action_count: int) -> tuple[list
 
 
 @isolate_global_generators(0)
-def inspect_game(env_spec: EnvSpec) -> EnvSpec:
+def inspect_game(env_spec: EnvSpec, time_limit: int | None) -> EnvSpec:
     """Wrap each instance in a Game, which appends the player if an observation alone is not a position."""
-    with closing(game := Game(get_constructor(env_spec).factory(env_spec.time_limit))):
+    with closing(game := Game(get_constructor(env_spec).factory(time_limit))):
         masked, space = "action_mask" in game.reset(seed=0)[1], Observations.of(game.observation_space)
         env = EncodedEnv(EnvConstructor(lambda _: game, space, env_spec.actions, masked), None)
         samples, signs, starts = _play_randomly(env, game, env_spec.actions.size)

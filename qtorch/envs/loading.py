@@ -206,7 +206,8 @@ def load_env(overrides: Mapping[str, Any]) -> EnvSpec:
         env_spec = replace(env_spec, threshold=source.threshold)
     held_out = _load_held_out_env(overrides, env_spec) if overrides.get("eval_env_args") else None
     env_spec = replace(env_spec, fingerprint=f"{code_digest}:{digest}", held_out=held_out)
-    return inspect_game(env_spec) if env_spec.is_game else env_spec
+    time_limit = overrides.get("max_episode_steps") or env_spec.time_limit
+    return inspect_game(env_spec, time_limit) if env_spec.is_game else env_spec
 
 
 def _load_held_out_env(overrides: Mapping[str, Any], env_spec: EnvSpec) -> EnvSpec:

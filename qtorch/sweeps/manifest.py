@@ -36,7 +36,7 @@ def _format_literal(value: Any) -> str:
 def create_manifest(base: Overrides, axes: Axes, configurations: Sequence[Configuration]) -> Manifest:
     plans = [each.plan for each in configurations if each.plan]
     resolved, settings = plans[0].settings, dict(base)
-    if "env" not in axes:
+    if "env" not in axes and ("env" in base or "init" not in base):  # otherwise it is inherited
         settings |= {"env": resolved.env} | ({"map": resolved.map} if resolved.map else {})
     if "env_args" in settings:  # as text, so that an argument that is not a literal leaves the others intact
         settings["env_args"] = [f"{key}={value!r}" for key, value in settings["env_args"].items()]

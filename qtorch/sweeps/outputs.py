@@ -147,7 +147,9 @@ def train_best_config(directory: Path, outcome: Outcome, report_progress: Progre
     plan = outcome.configuration.get_plan()
     overrides: dict = outcome.configuration.overrides | {"seeds": 1, "num_envs": plan.settings.num_envs}
     overrides |= {"map": plan.settings.map} if plan.settings.map else {}
-    settings = get_portable_settings(create_plan(overrides, plan.env_spec).settings)
+    settings = get_portable_settings(
+        create_plan(overrides, plan.env_spec.without_memory or plan.env_spec).settings
+    )
     best, partial, config = directory / BEST, directory / f"{BEST}.partial", directory / CONFIG
     with report_write_errors(best):
         if best.exists():

@@ -44,7 +44,7 @@ def _choose_settings(plan: Plan, training_steps: int) -> dict[str, Any]:
 
 def _play_best_response(plan: Plan, policy: Policy, side: int, overrides: dict[str, Any]) -> list[float]:
     """Return the returns of `policy`, on `side`, against an agent that was trained to beat it."""
-    env_spec = add_opponent(plan.env_spec, 1 - side, policy)
+    env_spec = add_opponent(plan.eval_env_spec, 1 - side, policy)
     with Trainer(create_plan(overrides, env_spec)) as trainer:
         trainer.run()
         response = trainer.create_policy()

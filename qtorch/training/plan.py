@@ -156,6 +156,8 @@ def _check_combination(overrides: Overrides) -> None:
     for name, reason in find_unmet_requirements(overrides).items():
         if name in overrides:
             raise UsageError(f"{format_flag(name)} {reason}")
+    if overrides.get("memory") and "demonstrations" in overrides:
+        raise UsageError("--demonstrations does not support --memory; train with --data, and then use --init")
     if "demonstration_steps" in overrides and "demonstrations" not in overrides:
         raise UsageError("--demonstration-steps needs --demonstrations")
     for first, second in (("steps", "episodes"), ("epsilon_decay", "epsilon_fraction")):

@@ -98,7 +98,8 @@ class Trainer:
         seed, failures = derive_seed(settings.seed, 1), FailureLog(self.learner_count)
         metrics = score_q_function(env_spec, settings, self._q_function, seed, wrapper_state, failures)[0]
         self.initial_scores = metrics.get("exact/return", metrics["greedy/return"])
-        self._source_reward_range[:] = read_reward_range(source)
+        if source.notes.get("fingerprint") != self.plan.env_spec.fingerprint:  # else the unit is the same
+            self._source_reward_range[:] = read_reward_range(source)
 
     def _rescale_source_values(self) -> None:
         """Convert each learner's values to this environment's unit of reward, before its first update."""

@@ -15,13 +15,20 @@ from qtorch.agents.registry import applies_to_agent
 from qtorch.agents.tabular.model_based import demote_untried_actions
 from qtorch.agents.tabular.q_table import list_table_states
 from qtorch.config import schema
+from qtorch.config.command_line import format_command
 from qtorch.config.schema import FIELDS, Overrides, Settings
 from qtorch.errors import UsageError
 from qtorch.inference.policy import Policy, create_q_function, tabulate_q_function
 from qtorch.logs.dataset import Dataset
 from qtorch.offline.environment import EXCLUDED_VALUE, EnvAdapter
 from qtorch.storage.checkpoint import Checkpoint
-from qtorch.training.custom_code import find_code_settings, load_agent_factory, require_named_code
+from qtorch.training.custom_code import (
+    find_code_settings,
+    list_code_flags,
+    load_agent_factory,
+    name_objects,
+    require_named_code,
+)
 from qtorch.training.schedules import expand_setting
 from qtorch.types import Agent, EnvSpec, KernelAgent, Setup, StateDict, Transition, copy_state
 
@@ -35,7 +42,12 @@ def inherit_settings(source: Checkpoint, overrides: Overrides) -> dict[str, Any]
     if not overrides.keys() & {"env", "data"}:
         if "env" not in stored:
             raise UsageError(f"--init {source.directory} was trained on a log; add --env")
-        names |= stored.keys() & schema.ENVIRONMENT_SETTINGS
+        environment = {name: x for name, x in stored.items() if name in schema.ENVIRONMENT_SETTINGS}
+        if "--env" in list_code_flags(environment):  # --env alone would drop the other settings
+            command = format_command("train", schema.apply_overrides(environment, name_objects(overrides)))
+            problem = f"{source.directory} names custom code, which qtorch imports only if you name it"
+            raise UsageError(f"{problem}. For the same environment, run:\n{command}")
+        names |= environment.keys()
     names -= {*schema.find_unmet_requirements(overrides), *find_code_settings(stored, ["training"])}
     inherited = {name: stored[name] for name in names}
     require_named_code(inherited, overrides, source.directory)

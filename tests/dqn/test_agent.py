@@ -311,3 +311,18 @@ def test_input_decay_moves_weight_from_weak_inputs_to_strong_ones():
     body.first.weight.copy_(torch.tensor([[4.0, -4.0], [0.5, 0.5], [0.0, 0.0]]))
     body.shrink_inputs(make_column(1, 0))
     assert body.first.weight.tolist() == [[[4.5, -4.5], [0, 0], [0, 0]], [[4, -4], [0.5, 0.5], [0, 0]]]
+
+
+def test_the_random_steps_before_a_run_keep_the_users_time_limit():
+    class Series(gymnasium.Env):
+        observation_space, action_space = spaces.Discrete(21), spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.times = iter(range(1, 21))
+            return 0, {}
+
+        def step(self, action):
+            return next(self.times), -float(action), False, False, {}
+
+    overrides = {"env": Series, "max_episode_steps": 20}
+    assert MLP.get_defaults(overrides, load_env(overrides))["exploration"] == "count"

@@ -2,6 +2,7 @@
 
 import inspect
 import shlex
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -79,3 +80,10 @@ def test_best_config_with_a_row_for_each_seen_observation_keeps_its_score():
     result = qtorch.sweep({"gamma": [0.5, 0.9]}, out="s", **request | SMALL)
     assert result.outcomes[0].mean == qtorch.evaluate("s/best", **request)["greedy_return"] == 1
     assert qtorch.train(config="s/config.toml", save=False, **request).scores.item() == 1
+
+
+def test_the_best_config_applies_memory_once():
+    settings = {"agent": "mlp", "memory": True, "env": "CartPole-v1", "steps": 200, "evals": 1}
+    qtorch.sweep({"gamma": [0.9]}, out="s", seeds=1, jobs=1, final_episodes=1, **settings)
+    configs = [tomllib.loads(Path(name, "config.toml").read_text()) for name in ("s", "s/best")]
+    assert configs[0]["round_size"] == configs[1]["round_size"] == 8

@@ -232,3 +232,25 @@ def test_a_logs_network_learns_an_action_that_the_log_lacks():
     log = {"state": torch.linspace(0, 1, 100).numpy(), "action": [0, 2] * 50, "reward": [1, 2] * 50}
     run = train(init=qtorch.train(data=log, steps=100, pessimism=1), env=Bandit, steps=600)
     assert (run.result["initial_return"], run.result["greedy_return"]) == (2, 3)
+
+
+def test_demonstrations_work_with_count_exploration_and_refuse_memory():
+    settings = CORRIDOR | {"agent": "mlp", "demonstrations": pandas.DataFrame(FORWARD), "steps": 600}
+    assert train(exploration="count", evals=1, gamma=0.7, **settings).scores.item() == 1
+    with pytest.raises(qtorch.UsageError, match="--memory"):
+        train(memory=True, **settings)
+
+
+def test_the_command_for_a_custom_environment_keeps_its_settings():
+    Path("problem.py").write_text("from builders import Corridor\n")
+    qtorch.train(env="problem.py:Corridor", env_args={"after": 7}, max_episode_steps=9, steps=200, out="old")
+    with pytest.raises(qtorch.UsageError) as error:
+        train(init="old")
+    for flag in ("--init old", "problem.py:Corridor", "--env-arg after=7", "--max-episode-steps 9"):
+        assert flag in str(error.value)
+
+
+def test_a_sweep_that_inherits_its_environment_resumes():
+    qtorch.train(out="old", steps=2000, **LAKE)
+    first = qtorch.sweep({"gamma": [0.8, 0.9]}, init="old", steps=500, jobs=1, out="s")
+    assert qtorch.sweep(resume="s").outcomes[0].mean == first.outcomes[0].mean

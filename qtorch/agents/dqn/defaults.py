@@ -61,13 +61,13 @@ def _get_table_likeness(overrides: Overrides, env_spec: EnvSpec) -> float:
 
 
 @lru_cache(maxsize=1)  # a sweep plans every configuration
-def _is_reward_sparse(env_spec: EnvSpec, step_count: int) -> bool:
+def _is_reward_sparse(env_spec: EnvSpec, time_limit: int | None, step_count: int) -> bool:
     """Return whether random actions find steps that cost nothing, but none that pays.
 
     A greedy policy then has nothing to gain, so it never leads ε-greedy exploration any further.
     """
     generator, has_free_step = torch.Generator().manual_seed(0), False
-    with closing(env_spec.build(EnvRequest(1, 1, env_spec.time_limit, 0, torch.device("cpu")))) as env:
+    with closing(env_spec.build(EnvRequest(1, 1, time_limit, 0, torch.device("cpu")))) as env:
         buffers = env.buffers
         for preferences in torch.rand(step_count, 1, 1, buffers.action_count, generator=generator):
             buffers.action.copy_(select_greedy_action(preferences, buffers.get_mask(None)))
@@ -83,7 +83,8 @@ def _needs_count_exploration(overrides: Overrides, env_spec: EnvSpec, step_count
     if overrides.keys() & {*_EXPLORATION_SETTINGS, "init", "demonstrations", "data"}:
         return overrides.get("exploration") == "count"
     is_sampled = (env_spec.uses_gymnasium or env_spec.is_batched) and not env_spec.is_game
-    return is_sampled and _is_reward_sparse(env_spec.without_memory or env_spec, step_count)
+    time_limit = overrides.get("max_episode_steps", env_spec.time_limit)
+    return is_sampled and _is_reward_sparse(env_spec.without_memory or env_spec, time_limit, step_count)
 
 
 def _get_network_defaults(overrides: Overrides, env_spec: EnvSpec, update_count: float) -> dict[str, Any]:
@@ -142,6 +143,8 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     table_likeness = _get_table_likeness(overrides, env_spec)
     # Either decay would erase a state's own weights between its visits.
     decay = 0 if observations.finite and len(observations.low) == 1 else 1 - table_likeness
+    # More inputs give more ways to memorize noise.
+    input_decay = decay * min(round(math.sqrt(len(observations.low))), 5) / 100
     replay_fraction = max(_interpolate(update_count, 1, 1, 0.5), table_likeness)
     replay_size = max(round(steps * replay_fraction), min(steps, _MIN_REPLAY_SIZE))
     max_replay_size = min(_MAX_REPLAY_SIZE, _MAX_REPLAY_BYTES // count_observation_bytes(observations))
@@ -157,7 +160,7 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
         "next_value": "double" if table_likeness > 0.5 else "capped",
         "alpha_end": 0.0,
         "weight_decay": round(0.15 * decay, 3),
-        "input_decay": None if overrides.get("architecture") == "plain" else round(0.03 * decay, 3),
+        "input_decay": None if overrides.get("architecture") == "plain" else round(input_decay, 3),
         "max_regret": round(_interpolate(update_count, 10, 1, 1), 2),
         "epsilon_end": round(_interpolate(update_count, 0.05, 0.05, 0.03), 3),
         "epsilon_fraction": round(min(max(_EXPLORATION_UPDATES / update_count, 0.15), 0.4), 3),
@@ -172,7 +175,8 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     if env_spec.is_game:
         defaults |= _get_game_defaults(defaults, env_spec.game_length)
         is_coverable = 0 < observations.size <= _MAX_STATES_PER_STEP * steps
-        if is_coverable and not overrides.keys() & {*_EXPLORATION_SETTINGS}:
+        default = "epsilon-greedy" if overrides.keys() & _EXPLORATION_SETTINGS else "count"
+        if is_coverable and overrides.get("exploration", default) == "count":
             defaults |= _COUNT_DEFAULTS | {"epsilon_end": 0.9}  # try every move, as `model` does
         defaults |= {} if "episodes" in overrides else {"replay_size": min(steps, max_replay_size)}
     if "init" in overrides:

@@ -60,9 +60,9 @@ class CountExploration(PersistentEpsilonGreedy):
         return observation % self._row_count + self._first_rows
 
     def select_actions(self, observation: Tensor, q: Tensor, mask: Tensor | None, epsilon: Tensor) -> Tensor:
-        state, self._rows = self._state, self._find_rows(observation)
+        state, rows = self._state, self._find_rows(observation)
         noise = torch.empty_like(q).uniform_(1, 1 + _TIE_BREAKING_NOISE, generator=self._generator)
-        directed = select_greedy_action(noise.mul_(state["novelty"][self._rows]), mask)
+        directed = select_greedy_action(noise.mul_(state["novelty"][rows]), mask)
         directed = self._kernel.action.where(state["hold_counts"] > 0, directed)
         self._kernel.directed_action.copy_(directed.where(state["episode_uniforms"] < epsilon, -1))
         return super().select_actions(observation, q, mask, self._exploiting_epsilon)
@@ -71,12 +71,13 @@ class CountExploration(PersistentEpsilonGreedy):
         super().observe(step)
         if step.next_observation.is_floating_point():
             self._fit_bins(step.next_observation)
-        state, next_rows = self._state, self._find_rows(step.next_observation)
-        novelty, cells = state["novelty"], step.action.add(self._rows, alpha=self._kernel.action_count)
+        state = self._state
+        rows, next_rows = self._find_rows(torch.stack([step.observation, step.next_observation]))
+        novelty, cells = state["novelty"], step.action.add(rows, alpha=self._kernel.action_count)
         counts = state["visit_counts"].put_(cells, torch.ones_like(step.reward), accumulate=True).take(cells)
         target = compute_novelty_target(novelty[next_rows], step.next_mask, step.terminated, counts)
         novelty.view(-1).scatter_reduce_(0, cells.view(-1), target.view(-1), "amax", include_self=False)
-        is_held = (next_rows == self._rows) & ~step.done
+        is_held = (next_rows == rows) & ~step.done
         if step.next_mask is not None:
             is_held &= get_action_value(step.next_mask, step.action)
         state["hold_counts"].add_(1).remainder_(_MAX_HOLD).mul_(is_held)
