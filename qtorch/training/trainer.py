@@ -98,8 +98,13 @@ class Trainer:
         seed, failures = derive_seed(settings.seed, 1), FailureLog(self.learner_count)
         metrics = score_q_function(env_spec, settings, self._q_function, seed, wrapper_state, failures)[0]
         self.initial_scores = metrics.get("exact/return", metrics["greedy/return"])
-        if source.notes.get("fingerprint") != self.plan.env_spec.fingerprint:  # else the unit is the same
-            self._source_reward_range[:] = read_reward_range(source)
+        self._source_reward_range[:] = low, high = read_reward_range(source)
+        if (
+            source.notes.get("fingerprint") == self.plan.env_spec.fingerprint
+        ):  # its rare rewards occur here too
+            statistics = self.collector.statistics
+            statistics.min_rewards.fill_(low.nan_to_num(torch.inf).item())
+            statistics.max_rewards.fill_(high.nan_to_num(-torch.inf).item())
 
     def _rescale_source_values(self) -> None:
         """Convert each learner's values to this environment's unit of reward, before its first update."""

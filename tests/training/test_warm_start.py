@@ -254,3 +254,12 @@ def test_a_sweep_that_inherits_its_environment_resumes():
     qtorch.train(out="old", steps=2000, **LAKE)
     first = qtorch.sweep({"gamma": [0.8, 0.9]}, init="old", steps=500, jobs=1, out="s")
     assert qtorch.sweep(resume="s").outcomes[0].mean == first.outcomes[0].mean
+
+
+def test_a_rare_reward_does_not_change_the_unit_of_the_same_environment():
+    """Only the source, which explores, reaches the goal's 1,000; the coin pays 1 in both runs."""
+    problem = {"env": "grid", "env_args": {"map": "A = 1\nB = 1000\nAS......B", "step_reward": 0}, "evals": 1}
+    source = qtorch.train(out="old", gamma=0.2, steps=20_000, **problem)
+    run = train(init="old", steps=400, epsilon_start=0, epsilon_end=0, exploration="epsilon-greedy", evals=1)
+    assert source.policy().q_table().max() == pytest.approx(1000, rel=0.01)
+    assert run.policy().q_table().max() == pytest.approx(1000, rel=0.01)
