@@ -35,7 +35,7 @@ def _depends_on_player(samples: Samples) -> bool:
 
     def count_pairs(noise: Any) -> int:
         order = np.argsort(group_indices + noise, kind="stable")
-        return np.count_nonzero(np.bincount(outcomes + players[order]))
+        return int(np.count_nonzero(np.bincount(outcomes + players[order])))
 
     observed_count = count_pairs(0)
     return all(observed_count < count_pairs(generator.random(len(keys))) for _ in range(_PERMUTATION_COUNT))

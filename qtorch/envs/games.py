@@ -93,7 +93,7 @@ class Game(gymnasium.Wrapper):
     def _observe(self, observation: Any, info: dict, is_final: bool = False) -> tuple[Any, dict]:
         previous_player = self.player
         if np.isscalar(player := info.get("player")) and player in (0, 1):
-            self.player = int(player)
+            self.player = 1 if player else 0
         elif not is_final:
             raise UsageError(f'info["player"] is {player!r:.40}, not 0 or 1; {_SUPPORTED}')
         info = {**info, "discount_sign": 1.0 if self.player == previous_player else -1.0}

@@ -4,6 +4,7 @@ docs/environments.md has the format. A line that could be a row is never skipped
 """
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ MOVES = ((0, -1), (1, 0), (0, 1), (-1, 0))  # left, down, right, up, as on Froze
 _CELLS = "S.FGTH#W*"
 _SYNONYMS = str.maketrans("FHW*", ".T##")
 _OPTION = re.compile(r"""[\s,;"]*([A-Za-z0-9][\w -]*?)\s*=\s*([^#]*?)[\s,;"]*((?:#|//).*)?""")
-_SKIPPED = re.compile(r'\s*(//.*|```\w*\s*)|"?sep=."?[,;\s]*')  # a comment, a Markdown fence, Excel's header
+_FORMAT_MARKER = re.compile(r'\s*```\w*\s*|"?sep=."?[,;\s]*')  # a Markdown fence, or Excel's separator line
 # Without the equals sign, only a known name followed by a number is an option.
 _LOOSE_OPTION = re.compile(
     r"""[\s"]*((?:slip|step|goal|trap)(?:.reward)?|\w(?=\s*:))[\s:,;"]+([-+−.\d][^#]*?)[\s,;"]*(#.*)?""", re.I
@@ -32,7 +33,7 @@ _SEPARATORS = r"""\s,;|"'\[\]"""
 _TOKEN = re.compile(f"[^{_SEPARATORS}]+")
 _QUOTES = str.maketrans("\"'[]", "    ")
 _ANNOTATION = re.compile(rf"(?<=[{_SEPARATORS}])#(?=[^#]*$)|(?<=[{_SEPARATORS}])(?:#(?= )|--|[(<←])|//|<-")
-_LEGEND = "cells are S (start), . or F (floor), G (goal), T or H (trap) and #, * or W (wall)"
+_CELL_LEGEND = "cells are S (start), . or F (floor), G (goal), T or H (trap) and #, * or W (wall)"
 
 
 class Map(NamedTuple):
@@ -49,7 +50,7 @@ def read_map(text: str, source: str, extra_goals: tuple[str, ...] = ()) -> Map:
     """`source` names the map in messages. `extra_goals` are letters whose rewards the caller supplies."""
     try:
         options, lines = _extract_options(text)
-        rows = _split_rows(lines, {*_CELLS, *filter(is_goal_letter, options), *extra_goals})
+        rows = split_rows(lines, {*_CELLS, *filter(is_goal_letter, options), *extra_goals})
     except LineError as error:
         raise UsageError(f"{source}, line {error.args[0]}: {error.args[1]}") from None
     if not rows:
@@ -77,8 +78,10 @@ def _extract_options(text: str) -> tuple[dict[str, float], dict[int, str]]:
     options, lines = {}, {}
     for number, line in enumerate(text.splitlines(), 1):
         match = len(line) < 200 and (_OPTION.fullmatch(line) or _LOOSE_OPTION.fullmatch(line))
-        if not match or _SKIPPED.fullmatch(line):
-            lines[number] = "" if _SKIPPED.fullmatch(line) else line
+        if _FORMAT_MARKER.fullmatch(line):
+            continue
+        if not match:
+            lines[number] = line
             continue
         name, value = re.sub("[ -]", "_", match[1].lower()), parse_literal(match[2].replace("−", "-"))
         name = f"{name}_reward" if f"{name}_reward" in OPTIONS else {"g": "goal_reward"}.get(name, name)
@@ -117,65 +120,87 @@ class LineError(ValueError):
     """The arguments are a line number and a message."""
 
 
-def _split_rows(lines: dict[int, str], alphabet: set[str]) -> dict[int, str]:
+def split_rows(lines: dict[int, str], alphabet: set[str]) -> dict[int, str]:
     """Return the rows by line number, with one upper-case character of `alphabet` for each cell."""
-    unknown = re.compile(f"[^{re.escape(''.join(alphabet))}{_SEPARATORS}]")
-    texts = {number: _strip_annotation(line.upper(), unknown) for number, line in lines.items()}
-    texts = {number: text for number, text in texts.items() if _TOKEN.search(text)}
-    rows = {number: text.translate(_QUOTES) for number, text in texts.items() if not unknown.search(text)}
+    rows, others = {}, {}
+    for number, line in lines.items():
+        if _TOKEN.search(line) and not line.lstrip().startswith("//"):
+            line = _strip_annotation(line.upper(), alphabet)
+            if _contains_only(line, alphabet):
+                rows[number] = line.translate(_QUOTES)
+            else:
+                others[number] = line
     has_floor_letter = any("." in row or "F" in row for row in rows.values())
     cells = None if has_floor_letter else _split_blank_floor(rows, lines)
     cells = cells or _split_separated(rows, has_floor_letter)
+    width = Counter(map(len, cells.values())).most_common(1)[0][0] if cells else 0
+    for number, line in others.items():
+        is_title_or_comment = number < min(rows, default=number + 1) or _TOKEN.findall(line)[0][0] == "#"
+        is_row = _resembles_row(line, width, alphabet)
+        is_row |= not has_floor_letter and _resembles_blank_floor_row(line, width, alphabet)
+        if is_row or not is_title_or_comment:
+            letter = next(letter for letter in "".join(_TOKEN.findall(line)) if letter not in alphabet)
+            raise LineError(number, f"unknown letter {letter!r}; {_CELL_LEGEND}; begin a comment with //")
     width = len(next(iter(cells.values()), ""))
-    for number, text in texts.items():
-        if letter := unknown.search(text):
-            is_title_or_comment = number < min(rows, default=number + 1) or _TOKEN.findall(text)[0][0] == "#"
-            if not is_title_or_comment or _resembles_row(text, width, unknown, has_floor_letter):
-                raise LineError(number, f"unknown letter {letter[0]!r}; {_LEGEND}; begin a comment with //")
-        elif len(cells[number]) != width:
-            raise LineError(number, f"this row has {len(cells[number])} cells, but the first has {width}")
+    for number, row in cells.items():
+        if len(row) != width:
+            raise LineError(number, f"this row has {len(row)} cells, but the first has {width}")
     return cells
 
 
-def _find_word(text: str, unknown: re.Pattern) -> re.Match | None:
-    """A word has several characters, and one of them is no cell."""
-    return next((word for word in _TOKEN.finditer(text) if word[0][1:] and unknown.search(word[0])), None)
+def _contains_only(text: str, alphabet: set[str]) -> bool:
+    return not _TOKEN.search("".join(set(text) - alphabet))
 
 
-def _strip_annotation(line: str, unknown: re.Pattern) -> str:
+def _contains_word(text: str, alphabet: set[str]) -> bool:
+    return any(len(token) > 1 and not alphabet.issuperset(token) for token in _TOKEN.findall(text))
+
+
+def _strip_annotation(line: str, alphabet: set[str]) -> str:
     """Remove `# words`, `// words`, `<- words` or `(words)` after a row. A # that cells follow is a wall."""
-    letter = unknown.search(line)
-    starts = [
-        each.start() for each in _ANNOTATION.finditer(line) if letter and each.start() <= letter.start()
-    ]
-    if not starts:
+    if _contains_only(line, alphabet):
         return line
-    row, marker, note = line[: starts[-1]], line[starts[-1]], line[starts[-1] + 1 :]
-    # In `# T . # x . # note`, the letter before the first word is a misspelled cell.
-    is_wall = marker == "#" and (not _find_word(note, unknown) or "#" in "".join(_TOKEN.findall(note)[:2]))
-    return line if is_wall or _TOKEN.findall(row) in ([], ["#"]) else row
+    first_unknown = next(index for index, letter in enumerate(line) if not _contains_only(letter, alphabet))
+    markers = [match.start() for match in _ANNOTATION.finditer(line) if match.start() <= first_unknown]
+    if not markers:
+        return line
+    row, annotation = line[: markers[-1]], line[markers[-1] :]
+    tokens = _TOKEN.findall(row)
+    if annotation[0] == "#":
+        # In `# T . # x . # note`, the letter before the first word is a misspelled cell.
+        words = _TOKEN.findall(annotation[1:])
+        if not _contains_word(annotation[1:], alphabet) or "#" in "".join(words[:2]):
+            return line
+    return line if tokens in ([], ["#"]) else row
 
 
-def _resembles_row(line: str, width: int, unknown: re.Pattern, has_floor_letter: bool) -> bool:
+def _resembles_row(line: str, width: int, alphabet: set[str]) -> bool:
     """Return whether a line with unknown letters could be a misspelled or annotated row of `width` cells."""
-    if not (match := _find_word(line := line.strip(), unknown)):
+    if not _contains_word(line, alphabet):
         return True
-    word, letters = match[0], _TOKEN.findall(re.split("[=:]", line[: match.start()])[0])
-    if len(letters) >= min(3, max(2, width)) or len("".join(letters)) >= max(2, width):
-        return True
-    body = word.lstrip("#*")
-    is_mostly_cells = 2 * len(unknown.findall(body)) <= len(body)
-    is_repetitive = len(set(body) - {"X", "O"}) < 2  # two common notations for cells
-    fills_width = len(line) == width or line[width - 1 : width] == line[0]  # where spaces may be floor
-    if not has_floor_letter and line[0] in "#*" and (is_repetitive or fills_width or not body.isalpha()):
-        return True
-    if letters:
-        return False
-    if len(word) == width and (not word.isalpha() or len(set(word)) <= 2 < width):
-        return True
-    return (is_mostly_cells and not body.isalnum()) or (
-        word == line and (is_mostly_cells or len(set(body)) <= 2)
-    )
+    tokens = _TOKEN.findall(line)
+    first = tokens[0]
+    if len(first) == 1:
+        letters = tokens[: next((i for i, token in enumerate(tokens) if len(token) > 1 or token in "=:-"), 0)]
+        return len(letters) >= max(2, width) or (len(letters) >= 3 and alphabet.issuperset(letters[:3]))
+    body = first.lstrip("#*")
+    is_mostly_cells = 2 * sum(letter in alphabet for letter in body) >= len(body)
+    if not body or (len(first) == width and not first.isalpha()):
+        return len(first) == width
+    if len(tokens) == 1:
+        return is_mostly_cells or len(set(body)) <= 2
+    is_repetitive = len(first) == width > 2 and len(set(body)) <= 2
+    return is_repetitive or alphabet.issuperset(body) or (is_mostly_cells and not body.isalnum())
+
+
+def _resembles_blank_floor_row(line: str, width: int, alphabet: set[str]) -> bool:
+    """As `_resembles_row`, where a row may contain spaces."""
+    line = line.strip()
+    if line[0] not in "#*" or width < 3:
+        return len(line) == width and not line.replace(" ", "").isalnum()
+    first_word = next(token for token in _TOKEN.findall(line[1:]) if not alphabet.issuperset(token))
+    is_word = first_word.isalpha() and len(set(first_word) - {"X", "O"}) > 1
+    return len(line) == width or line[width - 1 : width] == line[0] or not is_word
 
 
 def _split_blank_floor(rows: dict[int, str], lines: dict[int, str]) -> dict[int, str] | None:
@@ -195,14 +220,17 @@ def _split_blank_floor(rows: dict[int, str], lines: dict[int, str]) -> dict[int,
 def _split_separated(rows: dict[int, str], has_floor_letter: bool) -> dict[int, str]:
     cells, leading_field_counts = {}, set()
     for number, row in rows.items():
-        cells[number] = "".join(tokens := _TOKEN.findall(row))
+        tokens = _TOKEN.findall(row)
+        cells[number] = "".join(tokens)
+        separator = "[,;|]" if re.search("[,;|]", row) else "\t" if "\t" in row.strip() else "\n"
+        is_filled = [bool(field.strip()) for field in re.split(separator, row)]
+        first_field, filled_count = is_filled.index(True), sum(is_filled)
+        leading_field_counts.add(first_field)
+        has_wide_gap = not has_floor_letter and separator == "\n" and "  " in row.strip()
         if 1 < len(tokens) < len(cells[number]):
             raise LineError(number, "some cells are separated and some are not; write . for floor")
-        separator = "[,;|]" if re.search("[,;|]", row) else "\t" if "\t" in row.strip() else "\n"
-        fields = "".join("x" if field.strip() else " " for field in re.split(separator, row))
-        leading_field_counts.add(fields.index("x"))
-        has_wide_gap = not has_floor_letter and separator == "\n" and "  " in row.strip()
-        if " " in fields.strip() or len(leading_field_counts) > 1 or has_wide_gap:
+        is_contiguous = all(is_filled[first_field : first_field + filled_count])
+        if not is_contiguous or len(leading_field_counts) > 1 or has_wide_gap:
             raise LineError(number, "a cell is left blank, in this row or above; write . for floor")
     return cells
 
@@ -213,13 +241,18 @@ def _create_grid_mdp(rows: list[str], options: Mapping[str, float]) -> FiniteMDP
     rewards = {**options, "G": options["goal_reward"], "T": options["trap_reward"]}
     letter_rewards = np.array([rewards.get(chr(code), options["step_reward"]) for code in range(128)], float)
     is_terminal, is_start = ~np.isin(letters, [*b"S.#"]), letters == ord("S")
-    turns, probabilities = ([0, -1, 1], [1 - slip, slip / 2, slip / 2]) if slip else ([0], [1.0])
+    turns, probability = ([0, -1, 1], [1 - slip, slip / 2, slip / 2]) if slip else ([0], [1.0])
     next_state = compute_successors(rows).take((np.arange(4)[:, None] + turns) % 4, 1)
-    probability = torch.tensor(probabilities, dtype=torch.float64).expand(next_state.shape)
-    reward = letter_rewards[letters][next_state]
-    reward[is_terminal] = 0
-    arrays = (next_state, probability, reward, is_terminal[next_state], is_start / is_start.sum())
-    return FiniteMDP(*map(torch.as_tensor, arrays), goals=is_terminal & (letters != ord("T")))
+    reward_array = letter_rewards[letters][next_state]
+    reward_array[is_terminal] = 0
+    return FiniteMDP(
+        torch.from_numpy(next_state),
+        torch.tensor(probability, dtype=torch.float64).expand(next_state.shape),
+        torch.from_numpy(reward_array),
+        torch.from_numpy(is_terminal[next_state]),
+        torch.from_numpy(is_start / is_start.sum()),
+        goals=is_terminal & (letters != ord("T")),
+    )
 
 
 class GridEnv(gymnasium.Env):

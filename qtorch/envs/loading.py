@@ -303,7 +303,7 @@ def _check_interface(env: gymnasium.Env, source: Source, actions: Actions) -> di
     result = env.reset(seed=0)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(info := result[1], dict)):
         raise UsageError(f"{name}: reset() must return (observation, info), as in Gymnasium")
-    if source.is_batched and np.ndim(info.get("player")) == 1:
+    if source.is_batched and np.ndim(info.get("player", 0)) == 1:
         raise UsageError(f"{name} is a batched game; self-play needs the class of a single game")
     if not (source.is_batched or has_player(info)):
         mask = actions.flatten_mask(info["action_mask"]) if "action_mask" in info else 1
