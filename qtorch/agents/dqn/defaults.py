@@ -143,8 +143,8 @@ def _get_defaults(overrides: Overrides, env_spec: EnvSpec) -> dict[str, Any]:
     table_likeness = _get_table_likeness(overrides, env_spec)
     # Either decay would erase a state's own weights between its visits.
     decay = 0 if observations.finite and len(observations.low) == 1 else 1 - table_likeness
-    # More inputs give more ways to memorize noise.
-    input_decay = decay * min(round(math.sqrt(len(observations.low))), 5) / 100
+    # Many inputs give many ways to memorize noise. Of a few, most are useful, and competition only hurts.
+    input_decay = decay * float(np.interp(len(observations.low), (10, 20), (0, 0.05)))
     replay_fraction = max(_interpolate(update_count, 1, 1, 0.5), table_likeness)
     replay_size = max(round(steps * replay_fraction), min(steps, _MIN_REPLAY_SIZE))
     max_replay_size = min(_MAX_REPLAY_SIZE, _MAX_REPLAY_BYTES // count_observation_bytes(observations))
