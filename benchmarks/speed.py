@@ -52,23 +52,23 @@ def list_comparisons(directory: Path) -> Iterator[tuple[str, str, str, str]]:
         "random MDP": (*save_problem(create_random_problem(), directory / "random"), random_id, 1),
     }
     for name, (ours, arrays, loop, scale) in problems.items():
-        flags = f"{ours} --num-envs 1 --steps {25_000_000 * scale}"
+        flags = f"{ours} --num-envs 1 --steps {20_000_000 * scale}"
         yield f"{name}, L = N = 1", flags, "numpy_loop", f"{loop} --steps 100000"
         for count in (1024, 16_384) if name != "random MDP" else (1024,):  # more exceed the limit on cells
-            steps = 100_000_000 * scale // count
+            steps = 75_000_000 * scale // count
             flags = f"{ours} --seeds {count} --num-envs 1 --steps {steps}"
             yield (
                 f"{name}, L = {count:,}",
                 flags,
                 "numba_tables",
-                f"{arrays} --learners {count} --steps {steps // 3}",
+                f"{arrays} --learners {count} --steps {steps // 4}",
             )
-        flags = f"{ours} --num-envs 65536 --steps {75_000_000 * scale}"
+        flags = f"{ours} --num-envs 65536 --steps {50_000_000 * scale}"
         yield (
             f"{name}, N = 65,536",
             flags,
             "jax_tables",
-            f"{arrays} --num-envs 65536 --steps {15_000_000 * scale}",
+            f"{arrays} --num-envs 65536 --steps {10_000_000 * scale}",
         )
     flags = f"{CORRIDOR} --num-envs 1 --steps 600000"
     yield "a Gymnasium class, N = 1", flags, "numpy_loop", f"{CORRIDOR} --steps 300000"
