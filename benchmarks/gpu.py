@@ -30,7 +30,9 @@ NETWORKS = ["--env CartPole-v1 --seeds 1024", "--env CartPole-v1"]
 def measure_table(flags: str) -> tuple[float, float]:
     """Return millions of steps a second, and the seconds of the whole process."""
     with tempfile.TemporaryDirectory() as directory:
-        seconds = measure_training(f"{flags} {EPSILON_GREEDY} --device cuda", Path(directory))["seconds"]
+        seconds = measure_training(f"{flags} {EPSILON_GREEDY} --device cuda --compile", Path(directory))[
+            "seconds"
+        ]
         rates = [mean for _, mean, _ in Checkpoint(directory).curves["speed/steps_per_second"]]
     return statistics.median(rates) / 1e6, seconds
 

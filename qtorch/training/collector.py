@@ -88,7 +88,7 @@ class Collector:
         )
         self.agent = plan.definition.build(self.setup)
         self._kernel_agent = agent = self.agent if isinstance(self.agent, KernelAgent) else None
-        backend = create_training_backend(settings, len(gamma))
+        backend = create_training_backend(settings)
         self.backend_name = backend.name if agent or isinstance(self.agent, CapturableAgent) else "eager"
         if settings.backend == "fused" and self.backend_name != "fused":
             raise UsageError(f"--backend fused does not support --agent {settings.agent}; use --backend auto")

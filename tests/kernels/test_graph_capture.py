@@ -55,8 +55,8 @@ def test_a_runner_is_freed_without_the_cycle_collector():
     assert reference() is None
 
 
-@pytest.mark.parametrize("has_triton", [False, True])
-def test_a_large_run_is_compiled_only_where_triton_exists(has_triton, monkeypatch):
-    monkeypatch.setattr(selection, "has_triton", lambda: has_triton, raising=False)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_even_a_large_run_is_compiled_only_on_request(compiled, monkeypatch):
     monkeypatch.setattr(selection, "CudaBackend", lambda device, compile: compile)
-    assert selection.create_training_backend(Settings(device="cuda", steps=10**10), 1) is has_triton
+    settings = Settings(device="cuda", steps=10**10, compile=compiled)
+    assert selection.create_training_backend(settings) is compiled

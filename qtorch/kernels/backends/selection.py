@@ -8,16 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.utils._triton import has_triton
 
 from qtorch.config.schema import Settings
 from qtorch.errors import UsageError
 from qtorch.kernels.backends.eager import CudaBackend, EagerBackend
 from qtorch.kernels.backends.fused import FusedBackend
 from qtorch.kernels.backends.interface import Backend
-
-# Below this many lane steps, torch.compile takes longer than it saves on a GPU.
-_MIN_COMPILED_GPU_STEPS = 2 * 10**9
 
 
 def count_threads(settings: Settings) -> int:
@@ -34,12 +30,11 @@ def create_backend(settings: Settings) -> Backend:
     return FusedBackend(count_threads(settings))
 
 
-def create_training_backend(settings: Settings, learner_count: int) -> Backend:
+def create_training_backend(settings: Settings) -> Backend:
     """Return the backend for kernels that run often enough to be worth a CUDA graph or torch.compile."""
     backend, device = create_backend(settings), torch.device(settings.device)
     if device.type == "cuda" and settings.backend == "auto":
-        is_large = learner_count * (settings.steps or 0) >= _MIN_COMPILED_GPU_STEPS
-        return CudaBackend(device, settings.compile or (is_large and has_triton()))
+        return CudaBackend(device, settings.compile)
     return EagerBackend(device, compile=True) if settings.compile and backend.name == "eager" else backend
 
 
