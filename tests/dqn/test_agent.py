@@ -280,16 +280,23 @@ def test_count_exploration_finds_a_reward_that_random_actions_miss(exploration):
     assert (run.episode_returns.nansum() >= 2) == (exploration == "count")
 
 
+class CostlyCombination(Combination):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - 0.01 * action, *rest
+
+
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
-        ({"env": Combination}, "count"),
-        ({"env": Combination, "epsilon_end": 0.1}, None),
+        ({"env": CostlyCombination}, "count"),
+        ({"env": CostlyCombination, "epsilon_end": 0.1}, None),
+        ({"env": Combination}, None),  # nothing costs
         ({"env": BrightPixel}, None),  # random actions are paid
         ({"env": lambda: gymnasium.wrappers.TransformReward(Combination(), lambda reward: reward - 1)}, None),
     ],
 )
-def test_count_exploration_is_the_default_where_random_steps_are_free_but_unpaid(overrides, expected):
+def test_count_exploration_is_the_default_where_doing_nothing_beats_random_actions(overrides, expected):
     assert MLP.get_defaults(overrides | {"steps": 1000}, load_env(overrides)).get("exploration") == expected
 
 

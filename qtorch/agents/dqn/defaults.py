@@ -62,11 +62,11 @@ def _get_table_likeness(overrides: Overrides, env_spec: EnvSpec) -> float:
 
 @lru_cache(maxsize=1)  # a sweep plans every configuration
 def _is_reward_sparse(env_spec: EnvSpec, time_limit: int | None, step_count: int) -> bool:
-    """Return whether random actions find steps that cost nothing, but none that pays.
+    """Return whether random actions find steps that cost and steps that are free, but none that pays.
 
-    A greedy policy then has nothing to gain, so it never leads ε-greedy exploration any further.
+    The greedy policy then learns to do nothing, and the costs end the random play of `--explore-rewards`.
     """
-    generator, has_free_step = torch.Generator().manual_seed(0), False
+    generator, has_cost, has_free_step = torch.Generator().manual_seed(0), False, False
     with closing(env_spec.build(EnvRequest(1, 1, time_limit, 0, torch.device("cpu")))) as env:
         buffers = env.buffers
         for preferences in torch.rand(step_count, 1, 1, buffers.action_count, generator=generator):
@@ -75,7 +75,8 @@ def _is_reward_sparse(env_spec: EnvSpec, time_limit: int | None, step_count: int
             if (reward := buffers.reward.item()) > 0 or env.errors:
                 return False
             has_free_step |= reward == 0 and not buffers.done.item()
-    return has_free_step
+            has_cost |= reward < 0
+    return has_cost and has_free_step
 
 
 def _needs_count_exploration(overrides: Overrides, env_spec: EnvSpec, step_count: int) -> bool:
