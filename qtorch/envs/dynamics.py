@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -98,10 +98,12 @@ def _create_finite_dynamics(mdp: FiniteMDP, device: torch.device) -> FiniteDynam
 
 def create_finite_spec(mdp: FiniteMDP, **metadata: Any) -> EnvSpec:
     """`metadata` has fields of EnvSpec; the spaces default to plain indices."""
-    get_dynamics = cache(partial(_create_finite_dynamics, mdp))
+    dynamics: dict[torch.device, FiniteDynamics] = {}  # functools.cache could not be sent to a worker
 
     def build(request: EnvRequest) -> TensorEnv:
-        return TensorEnv(get_dynamics(request.device), fields["observations"], mdp.actions, request, mdp)
+        if request.device not in dynamics:
+            dynamics[request.device] = _create_finite_dynamics(mdp, request.device)
+        return TensorEnv(dynamics[request.device], fields["observations"], mdp.actions, request, mdp)
 
     observation_count = int(mdp.state_observations.max()) + 1
     fields: dict[str, Any] = {

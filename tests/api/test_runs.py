@@ -161,10 +161,9 @@ def test_a_checkpoint_has_default_permissions_and_replaces_partial_files():
 
 
 def test_an_environment_exception_propagates_and_the_run_can_resume():
+    settings = {"agent": "mlp", "exploration": "epsilon-greedy", "num_envs": 4, "max_episode_steps": 9}
     with pytest.raises(RuntimeError, match="simulator failed"):
-        qtorch.train(
-            env=lambda: Corridor("raise"), agent="mlp", out="run", steps=1000, num_envs=4, max_episode_steps=9
-        )
+        qtorch.train(env=lambda: Corridor("raise"), out="run", steps=1000, **settings)
     assert qtorch.train(resume="run", env=Corridor).result["steps"] == 1000
 
 

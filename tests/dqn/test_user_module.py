@@ -74,7 +74,9 @@ def test_resume_is_exact_with_buffers_and_dropout_and_keeps_the_global_generator
 @pytest.mark.parametrize("is_affine", [True, False])
 def test_outputs_are_rescaled_only_through_a_final_linear_layer(is_affine):
     def create_module(observation_shape, action_count):
-        return nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2), nn.Identity() if is_affine else nn.ReLU(True))
+        last = nn.Linear(2, 2)
+        nn.init.constant_(last.bias, 5)  # the outputs are positive, so the ReLU does not change them
+        return nn.Sequential(nn.Linear(4, 2), last, nn.Identity() if is_affine else nn.ReLU(True))
 
     network, observation = qtorch.QNetwork(Box(0, 1, (4,)), 2, network=create_module), torch.rand(1, 5, 4)
     with torch.no_grad():

@@ -200,7 +200,10 @@ def test_a_gymnasium_run_limits_instances_and_evaluation_steps(agent):
             counts["steps"] += 1
             return super().step(action)
 
-    result = train(agent=agent, env=CountedCorridor, steps=2000, max_episode_steps=50).result
+    exploration = "epsilon-greedy" if agent == "mlp" else None  # its default takes steps of its own
+    result = train(
+        agent=agent, env=CountedCorridor, steps=2000, max_episode_steps=50, exploration=exploration
+    ).result
     assert counts["instances"] <= 12 and 0 < result["eval_steps"] <= 600
     assert counts["steps"] - 2000 - result["eval_steps"] == 2 * 17  # loading probes two instances
 

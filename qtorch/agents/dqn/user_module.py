@@ -79,9 +79,9 @@ class UserModules(nn.Module):
         """
         for name, layer in reversed(list(module.named_modules())):
             if isinstance(layer, nn.Linear) and layer.bias is not None and layer.weight.requires_grad:
-                expected = 2 * self._run_trial(module, 1) + 1
-                layer.weight.mul_(2)
-                layer.bias.mul_(2).add_(1)
+                expected = -2 * self._run_trial(module, 1) - 1  # a final ReLU could pass a positive factor
+                layer.weight.mul_(-2)
+                layer.bias.mul_(-2).sub_(1)
                 if torch.allclose(self._run_trial(module, 1), expected, atol=1e-4):
                     return name
         return None
